@@ -1,0 +1,92 @@
+"""Devices, arrays and compiler settings of JAX, with its global state left as it was."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array
+from torch import Tensor
+
+from .graph import CompileError
+
+# Hints, measured on networks of 30 to 500,000 weights. A release of XLA may drop any of them.
+CPU_HINTS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+# For programs that run once, where compiling is all of the cost.
+CPU_QUICK_HINTS: dict[str, Any] = {"xla_backend_optimization_level": 0}
+
+
+@cache
+def _start() -> None:
+    """Start JAX's backends so that torch keeps its share of a GPU."""
+    name = "XLA_PYTHON_CLIENT_PREALLOCATE"
+    unset = name not in os.environ
+    os.environ.setdefault(name, "false")
+    try:
+        jax.devices()
+    finally:
+        if unset:
+            del os.environ[name]
+
+
+def jax_device(device: torch.device) -> Any:
+    _start()
+    try:
+        return jax.devices(device.type)[device.index or 0]
+    except RuntimeError as error:
+        raise CompileError(f"JAX has no backend for the device {device}") from error
+
+
+@contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    """The settings that translated code needs. They are local to a thread: enter in each one."""
+    with (
+        jax.enable_x64(True),
+        jax.default_device(jax_device(device)),
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+def jax_dtype(dtype: torch.dtype, floats: torch.dtype | None = None) -> np.dtype:
+    if floats is not None and dtype.is_floating_point:
+        dtype = floats
+    return jnp.dtype(str(dtype).removeprefix("torch."))
+
+
+def to_jax(tensor: Tensor) -> Array:
+    """A copy on the same device, which compiled code may overwrite."""
+    return jnp.array(jax.dlpack.from_dlpack(tensor.detach().contiguous()), copy=True)
+
+
+def to_torch(array: Array) -> Tensor:
+    """A copy on the same device."""
+    return torch.from_dlpack(array).clone()
+
+
+@cache
+def _accepted(name: str, value: Any) -> bool:
+    try:
+        jax.jit(lambda: None, compiler_options={name: value}).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def jit(
+    function: Callable[..., Any],
+    device: torch.device,
+    hints: dict[str, Any] = CPU_HINTS,
+    **options: Any,
+) -> Any:
+    """`jax.jit` with the hints that this XLA knows. They act only on the outermost `jit`."""
+    if device.type == "cpu":
+        options["compiler_options"] = {k: v for k, v in hints.items() if _accepted(k, v)}
+    return jax.jit(function, **options)

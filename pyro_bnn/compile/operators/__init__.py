@@ -1,0 +1,16 @@
+"""The table from ATen operators to JAX. Importing a family's file enters its operators."""
+
+from . import elementwise, indexing, layers, linalg, random, reductions, shapes
+from .table import OPERATORS, RANDOM
+
+__all__ = [
+    "OPERATORS",
+    "RANDOM",
+    "elementwise",
+    "indexing",
+    "layers",
+    "linalg",
+    "random",
+    "reductions",
+    "shapes",
+]

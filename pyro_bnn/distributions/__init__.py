@@ -1,0 +1,5 @@
+"""Distributions that Pyro lacks, and tools for those it has."""
+
+from .scale_mixture import NormalScaleMixture
+
+__all__ = ["NormalScaleMixture"]

@@ -1,0 +1,60 @@
+"""Look inside a distribution, and move one to another type or device."""
+
+import copy
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from pyro.distributions.torch_distribution import ExpandedDistribution
+from torch import Tensor
+from torch.distributions import Distribution, Independent, Transform, constraints
+
+
+def unwrap(distribution: Any, mask: Tensor | bool | None = None) -> tuple[Any, Tensor | None]:
+    """Strip `to_event` and `mask`: the distribution of each element, and the mask on those."""
+    masks = [] if mask is None or mask is True else [torch.as_tensor(mask)]
+    while True:
+        if isinstance(distribution, Independent):
+            inner = (1,) * distribution.reinterpreted_batch_ndims
+            masks = [each.reshape(each.shape + inner) for each in masks]
+            distribution = distribution.base_dist
+        elif isinstance(distribution, dist.MaskedDistribution):
+            if distribution._mask is not True:
+                masks.append(torch.as_tensor(distribution._mask))
+            distribution = distribution.base_dist
+        elif isinstance(distribution, ExpandedDistribution) and isinstance(
+            distribution.base_dist, Independent | dist.MaskedDistribution
+        ):
+            distribution = distribution.base_dist.expand(distribution.batch_shape)
+        else:
+            break
+    while len(masks) > 1:
+        masks.append(masks.pop() & masks.pop())
+    return distribution, masks[0] if masks else None
+
+
+def element_support(support: constraints.Constraint) -> constraints.Constraint:
+    """The constraint without its `independent` wrappers."""
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support
+
+
+def is_positive(support: constraints.Constraint) -> bool:
+    """Whether each element ranges over all positive numbers, as a scale does."""
+    support = element_support(support)
+    bounded_below = isinstance(support, constraints.greater_than | constraints.greater_than_eq)
+    bound = getattr(support, "lower_bound", None)
+    return bounded_below and not isinstance(bound, Tensor) and bound == 0
+
+
+def cast(value: Any, like: Tensor) -> Any:
+    """A copy of a distribution whose floating-point tensors have the type and device of `like`."""
+    if isinstance(value, Tensor):
+        return value.detach().to(like if value.is_floating_point() else like.device, copy=True)
+    if isinstance(value, list):
+        return [cast(item, like) for item in value]
+    if isinstance(value, Distribution | Transform):
+        value = copy.copy(value)
+        vars(value).update({name: cast(item, like) for name, item in vars(value).items()})
+    return value

@@ -1,0 +1,115 @@
+"""The protocol that all of our guides follow."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.distributions.util import sum_rightmost
+from torch import Tensor, nn
+from torch.distributions import biject_to
+
+from ..model.data import as_called
+from ..model.description import Description, Site, describe
+from ..model.sites import Message
+from ..runtime import isolated, resolve_seed
+
+
+class Guide(nn.Module, ABC):
+    """A Pyro guide that shapes itself to a model when it first sees data.
+
+    A family writes `setup`, which makes its `nn.Parameter`s, and `draw`, which gives each latent
+    site a value through `sample_site` or `emit`. Everything is written once, in torch; `svi`
+    compiles it.
+    """
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        super().__init__()
+        if not callable(model):
+            raise TypeError(f"a guide takes the model, not a {type(model).__name__}")
+        self._model = (model,)  # Not a submodule: its parameters are not the guide's.
+        self.sites: dict[str, Site] = {}
+        """The model's latent sites in their order, once the guide is set up."""
+
+    @property
+    def model(self) -> Callable[..., Any]:
+        return self._model[0]
+
+    @abstractmethod
+    def setup(self, description: Description) -> None:
+        """Make the parameters for `self.sites`."""
+
+    @abstractmethod
+    def draw(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Sample every latent site. The arguments are the model's."""
+
+    def start_at(self, values: Mapping[str, Tensor]) -> None:
+        """Centre the guide on these values of the sites, for a warm start from another method."""
+        raise NotImplementedError(f"{type(self).__name__} starts only from a fit of its own kind")
+
+    def training_context(self, drawn: Mapping[str, Message]) -> AbstractContextManager[Any]:
+        """What the model runs under in a training step. It must keep the ELBO's expectation."""
+        return nullcontext()
+
+    def prepare(self, description: Description) -> None:
+        """Set the guide up, unless it is already."""
+        description.require_continuous(type(self).__name__)
+        if description.row_latents:
+            description.require_every_row()
+        if not self.sites:
+            self.sites = description.latents
+            self.setup(description)
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        if not self.sites:
+            with isolated(resolve_seed(None)):
+                self.prepare(describe(self.model, as_called(args, kwargs)))
+        store = pyro.get_param_store()
+        for name, parameter in self.named_parameters(type(self).__name__):
+            if name in store and store[name] is not parameter:
+                del store[name]  # Another guide's, which Pyro would otherwise train in its place.
+            pyro.param(name, parameter)
+        return self.draw(*args, **kwargs)
+
+    def sample_site(self, name: str, distribution: Any) -> Tensor:
+        """Sample a latent site, from a distribution of its shape, in the model's own plates."""
+        site = self.sites[name]
+        distribution = distribution.to_event(site.event_dim - distribution.event_dim)
+        with _InPlates(site.plates):
+            return pyro.sample(name, distribution)
+
+    def emit(self, name: str, unconstrained: Tensor) -> Tensor:
+        """Give a site the value that `unconstrained` maps to.
+
+        `unconstrained` must come from a site marked `infer={"is_auxiliary": True}`.
+        """
+        site = self.sites[name]
+        transform = biject_to(site.support)
+        value = transform(unconstrained)
+        log_det = transform.log_abs_det_jacobian(unconstrained, value)
+        log_det = sum_rightmost(log_det, log_det.dim() - value.dim() + site.event_dim)
+        return self.sample_site(name, dist.Delta(value, -log_det, event_dim=site.event_dim))
+
+    def unconstrain(self, name: str, value: Tensor) -> Tensor:
+        """A site's value in unconstrained space."""
+        site = self.sites[name]
+        value = torch.as_tensor(value).detach().to(site.typical)
+        if value.shape != site.typical.shape:
+            raise ValueError(
+                f"the site {name!r} has shape {tuple(site.typical.shape)}, not {tuple(value.shape)}"
+            )
+        return biject_to(site.support).inv(value).clone(memory_format=torch.contiguous_format)
+
+
+class _InPlates(pyro.poutine.messenger.Messenger):
+    """Marks a site as inside the model's plates, without entering them a second time."""
+
+    def __init__(self, plates: tuple[Any, ...]) -> None:
+        super().__init__()
+        self.plates = plates
+
+    def _pyro_sample(self, msg: Message) -> None:
+        msg["cond_indep_stack"] = self.plates + msg["cond_indep_stack"]

@@ -1,0 +1,247 @@
+"""What a model is on given data: its sites, its rows, and where to start a fit."""
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.distributions import biject_to, constraints
+from torch.overrides import TorchFunctionMode
+
+from ..distributions.tools import element_support, unwrap
+from .bnn import BNN
+from .data import Data
+from .rows import Rows, find_rows
+from .sites import Message, Sites, is_deterministic, is_factor, run
+from .validation import DataError, require_scorable
+
+BLOCK_ELEMENTS = 2**22
+"""Rows and draws are evaluated in blocks whose largest tensor has about this many elements."""
+
+Kind = Literal["latent", "observed", "factor", "deterministic"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A sample statement of a model."""
+
+    name: str
+    kind: Kind
+    typical: Tensor
+    """A value from the middle of the prior. It has the site's shape, type and device."""
+    start: Tensor
+    """Where to start a fit: a network's own weights, or else `typical`."""
+    support: constraints.Constraint
+    event_dim: int
+    plates: tuple[Any, ...]
+
+    @property
+    def is_continuous(self) -> bool:
+        return not self.support.is_discrete
+
+
+@dataclass(frozen=True)
+class Description:
+    """A model with data. Make one with `describe`, inside `Parameters.running`."""
+
+    model: Callable[..., Any]
+    sample: Data
+    """The rows that `sites` were read from: all of them, unless they are many and separable."""
+    sites: dict[str, Site]
+    rows: Rows
+    row_cost: int
+    """The elements that one row adds to the model's largest tensor."""
+    subsampled: tuple[str, ...]
+
+    def of_kind(self, *kinds: Kind) -> dict[str, Site]:
+        return {name: site for name, site in self.sites.items() if site.kind in kinds}
+
+    @property
+    def latents(self) -> dict[str, Site]:
+        return self.of_kind("latent")
+
+    @property
+    def row_latents(self) -> list[str]:
+        return [name for name in self.latents if name in self.rows.site_axes]
+
+    @property
+    def scored_axes(self) -> dict[str, int]:
+        """The sites that make up each row's likelihood, with the axis of their rows."""
+        scored = self.of_kind("observed", "factor")
+        return {name: axis for name, axis in self.rows.site_axes.items() if name in scored}
+
+    @property
+    def size(self) -> int:
+        """The number of latent values."""
+        return sum(site.typical.numel() for site in self.latents.values())
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the rows must stay together in a fit, or None."""
+        if self.rows.entangled is None and self.row_latents:
+            return f"the site {self.row_latents[0]!r} has a latent value for each row"
+        return self.rows.entangled
+
+    def require_every_row(self) -> None:
+        if self.subsampled:
+            raise ValueError(
+                f"the plate {self.subsampled[0]!r} subsamples, but NUTS, free energies and "
+                "predictions need every row; make it a full plate, and give svi a batch_size="
+            )
+
+    def require_continuous(self, method: str) -> None:
+        if not self.latents:
+            raise ValueError(f"the model has no latent site for {method} to fit")
+        for name, site in self.latents.items():
+            if not site.is_continuous:
+                raise ValueError(
+                    f"{method} needs continuous latent sites, but {name!r} is discrete. If it is "
+                    "the observed site, pass y"
+                )
+
+    def blocks(self, data: Data, row_cost: int = 0) -> Iterator[Data]:
+        """The rows in order, in blocks that fit the memory budget at `row_cost` elements a row."""
+        size = max(1, BLOCK_ELEMENTS // max(self.row_cost, row_cost))
+        count = self.count_rows(data)
+        if self.rows.entangled is not None or count <= size:
+            yield data
+            return
+        # Blocks of equal size: a last block of one row would break a model that squeezes.
+        for rows in torch.arange(count).tensor_split(math.ceil(count / size)):
+            yield data.take(self.rows.input_axes, rows)
+
+    def count_rows(self, data: Data) -> int:
+        tensors = data.tensors
+        lengths = (tensors[name].shape[axis] for name, axis in self.rows.input_axes.items())
+        return next(lengths, self.rows.count)
+
+
+def describe(
+    model: Callable[..., Any],
+    data: Data,
+    *,
+    outputs: Mapping[str, int | None] | None = None,
+    given: Collection[str] | None = None,
+) -> Description:
+    """Run the model, check its observations, and find its rows.
+
+    Where the data hold no targets, `outputs` names the observed sites and their axes of rows. If
+    those are not known either, they are the last site, and the sites with rows that are not among
+    the latent sites `given`.
+    """
+    lengths = {name: len(tensor) for name, tensor in data.tensors.items() if tensor.dim()}
+    count = max(lengths.values(), default=0)
+    elements = sum(tensor.numel() for tensor in data.tensors.values())
+    lifted = isinstance(inspect.unwrap(model), BNN)
+    few = 13 if lifted else 251  # Primes, which no layer is likely to have as its width.
+    if count > few and (lifted or count > 2**16 or elements > 2**20):
+        axes = {name: 0 for name, length in lengths.items() if length == count}
+        try:
+            part = data.take(axes, torch.randperm(count)[:few])
+            description = _describe(model, part, outputs, given)
+            if description.obstacle is None and description.rows.input_axes == axes:
+                _check_every_row(description, data)
+                return replace(description, rows=replace(description.rows, count=count))
+        except DataError:
+            raise
+        except Exception:  # Either the guess at the rows was wrong, or the full run says why not.
+            pass
+    return _describe(model, data, outputs, given)
+
+
+def _describe(
+    model: Callable[..., Any],
+    data: Data,
+    outputs: Mapping[str, int | None] | None,
+    given: Collection[str] | None,
+) -> Description:
+    def choose(msg: Message) -> Tensor | None:
+        return None if msg["name"] in (outputs or ()) else _typical_value(msg["fn"])
+
+    with torch.no_grad():
+        with Sites(choose) as run_sites, _Shapes() as shapes:
+            data.call(model)
+        messages = run_sites.messages
+        for msg in messages.values():
+            require_scorable(msg)
+        kinds = {name: _kind(msg) for name, msg in messages.items()}
+        known = {name: axis for name, axis in (outputs or {}).items() if name in messages}
+        drawn = [name for name, kind in kinds.items() if kind == "latent"]
+        guessing = outputs is None and given is not None and "observed" not in kinds.values()
+        if guessing:
+            known = {name: None for name in drawn[-1:] if name not in (given or ())}
+        kinds |= {name: "observed" for name in known if kinds[name] == "latent"}
+        scored = {name: None for name, kind in kinds.items() if kind in ("observed", "factor")}
+        with_axes = {name: axis for name, axis in known.items() if axis is not None}
+        rows = find_rows(model, data, messages, with_axes or scored)
+    if guessing and given:
+        kinds |= {n: "observed" for n in drawn if n in rows.site_axes and n not in given}
+    sites = {name: _site(msg, kinds[name]) for name, msg in messages.items()}
+    per_row = [math.prod(s) // rows.count for s in shapes.seen if _has_rows(s, rows.count)]
+    return Description(model, data, sites, rows, max([1, *per_row]), tuple(run_sites.subsampled))
+
+
+def _check_every_row(description: Description, data: Data) -> None:
+    latents = {name: site.typical for name, site in description.latents.items()}
+    for block in description.blocks(data):
+        with torch.no_grad():
+            messages = run(description.model, block, latents)
+        for name, msg in messages.items():
+            require_scorable(msg)
+            if name in latents and msg["fn"].shape() != latents[name].shape:
+                raise ValueError(f"the shape of the site {name!r} depends on the rows")
+
+
+def _has_rows(shape: torch.Size, count: int) -> bool:
+    return count in shape or (len(shape) > 0 and shape[0] % count == 0)
+
+
+def _kind(msg: Message) -> Kind:
+    if not msg["is_observed"]:
+        return "latent"
+    return "deterministic" if is_deterministic(msg) else "factor" if is_factor(msg) else "observed"
+
+
+def _site(msg: Message, kind: Kind) -> Site:
+    typical = msg["value"].detach()
+    support = msg["fn"].support if kind in ("latent", "observed") else constraints.real
+    start = msg["infer"].get("start", typical)
+    if start is not typical and not (start.shape == typical.shape and support.check(start).all()):
+        start = typical
+    plates = tuple(frame for frame in msg["cond_indep_stack"] if frame.vectorized)
+    return Site(msg["name"], kind, typical, start, support, msg["fn"].event_dim, plates)
+
+
+def _typical_value(fn: Any) -> Tensor | None:
+    """A value near the middle of `fn`, random enough to break a network's symmetries."""
+    if fn.support.is_discrete:
+        return None
+    shape = fn.shape()
+    transform = biject_to(fn.support)
+    try:
+        if shape.numel() <= 10_000 or element_support(fn.support) is not constraints.real:
+            return transform(transform.inv(fn.sample((15,))).median(0).values)
+        # A large tensor is a wide layer, which draws at the prior's full scale would saturate.
+        centre = unwrap(fn)[0].mean.nan_to_num(0.0, 0.0, 0.0)
+        offset = fn.sample() - centre
+        return centre + offset * (max(shape) ** -0.5 / offset.abs().median()).clamp(max=1.0)
+    except NotImplementedError:  # An improper prior cannot be drawn from.
+        return transform(torch.rand(transform.inverse_shape(shape)) - 0.5)
+
+
+class _Shapes(TorchFunctionMode):
+    """Notes the shape of each tensor that a run makes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[torch.Size] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for part in result if isinstance(result, tuple) else (result,):
+            if isinstance(part, Tensor):
+                self.seen.add(part.shape)
+        return result

@@ -1,0 +1,94 @@
+"""The `pyro.param` values of one fit, kept apart from the user's store and tensors."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pyro
+from torch import Tensor, nn
+from torch.distributions import transform_to
+
+from ..runtime import PYRO_LOCK, isolated
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """The tensors that a program reads as parameters, and the values that they are to hold.
+
+    A program may close over its tensors, and they may be the user's. So they are never stepped:
+    `active` points them at `values` for the length of a run, and back.
+    """
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    constraints: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, Tensor] = field(default_factory=dict)
+    """Unconstrained, for each distinct tensor that is learned."""
+
+    @property
+    def learned(self) -> list[Tensor]:
+        return [self.tensors[name] for name in self.values]
+
+    def with_values(self, values: Mapping[str, Tensor]) -> "Parameters":
+        return replace(self, values=dict(self.values) | dict(values))
+
+    def constrained(self) -> dict[str, Tensor]:
+        return {
+            name: transform_to(self.constraints[name])(value).clone()
+            for name, value in self.values.items()
+        }
+
+    def extended(self, run: Callable[[], Any], seed: int, *, trained: bool = False) -> "Parameters":
+        """These and the parameters that `run` makes.
+
+        Pyro's own store lends the values that a program gives no start for; with `trained`, all.
+        """
+        store = pyro.get_param_store()
+        with PYRO_LOCK:
+            borrow = _Borrow(store.get_state(), trained)
+            with self.running(seed), borrow:
+                run()
+                state = store.get_state()
+                distinct = {id(t): name for name, t in reversed(state["params"].items())}
+                values = {
+                    name: tensor.detach().clone()
+                    for name, tensor in state["params"].items()
+                    if tensor.requires_grad and distinct[id(tensor)] == name
+                }
+        return Parameters(state["params"], state["constraints"], values)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Let `pyro.param` see these parameters and no others."""
+        state = {"params": self.tensors, "constraints": self.constraints}
+        with PYRO_LOCK, pyro.get_param_store().scope(state):
+            originals = [tensor.data for tensor in self.learned]
+            try:
+                for name, value in self.values.items():
+                    self.tensors[name].data = value
+                yield
+            finally:
+                for tensor, original in zip(self.learned, originals, strict=True):
+                    tensor.data = original
+
+    @contextmanager
+    def running(self, seed: int) -> Iterator[None]:
+        """`active`, and isolated from everything else."""
+        with isolated(seed), self.active():
+            yield
+
+
+class _Borrow(pyro.poutine.messenger.Messenger):
+    def __init__(self, users: dict[str, Any], trained: bool) -> None:
+        super().__init__()
+        self.users, self.trained = users, trained
+
+    def _pyro_param(self, msg: dict[str, Any]) -> None:
+        name, start = (*msg["args"], None)[:2]
+        start = msg["kwargs"].get("init_tensor", start)
+        store = pyro.get_param_store()
+        wanted = start is None or (self.trained and not isinstance(start, nn.Parameter))
+        if wanted and name not in store and name in self.users["params"]:
+            tensor = self.users["params"][name].detach().clone().requires_grad_()
+            constraint = self.users["constraints"][name]
+            store.set_state({"params": {name: tensor}, "constraints": {name: constraint}})

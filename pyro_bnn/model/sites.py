@@ -1,0 +1,87 @@
+"""One run of a Pyro program, and the log probability of its sites."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from ..distributions.tools import unwrap
+from .data import Data
+
+Message = dict[str, Any]
+"""Pyro's record of one `sample` statement."""
+
+Choose = Callable[[Message], Tensor | None]
+
+
+class Sites(pyro.poutine.messenger.Messenger):
+    """Collects sample statements. `choose` may give an unobserved site its value."""
+
+    def __init__(self, choose: Choose | None = None) -> None:
+        super().__init__()
+        self.choose = choose
+        self.messages: dict[str, Message] = {}
+        self.subsampled: list[str] = []
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if self.choose is not None and msg["value"] is None and not site_is_subsample(msg):
+            msg["value"] = self.choose(msg)
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        if site_is_subsample(msg):
+            if len(msg["value"]) != msg["fn"].size:
+                self.subsampled.append(msg["name"])
+        elif msg["name"] in self.messages:
+            raise ValueError(f"two sample sites are named {msg['name']!r}")
+        else:
+            self.messages[msg["name"]] = msg
+
+
+def run(
+    program: Callable[..., Any], data: Data, values: Mapping[str, Tensor] | None = None
+) -> dict[str, Message]:
+    """The program's sites. Those in `values` take them, and the others are drawn."""
+    with Sites(None if values is None else lambda msg: values.get(msg["name"])) as sites:
+        data.call(program)
+    return sites.messages
+
+
+def is_deterministic(msg: Message) -> bool:
+    """True for `pyro.deterministic`, and for a site that `poutine.reparam` has replaced."""
+    fn = msg["fn"]
+    while isinstance(fn, dist.Independent):
+        fn = fn.base_dist
+    return msg["is_observed"] and isinstance(fn, dist.MaskedDistribution) and fn._mask is False
+
+
+def is_factor(msg: Message) -> bool:
+    return isinstance(msg["fn"], dist.Unit)
+
+
+def element_log_prob(msg: Message, value: Tensor | None = None) -> Tensor:
+    """The log probability of each element: zero where it is masked, and not scaled."""
+    distribution, mask = unwrap(msg["fn"], msg["mask"])
+    log_prob = distribution.log_prob(msg["value"] if value is None else value)
+    return log_prob if mask is None else torch.where(mask, log_prob, 0)
+
+
+def weighted(msg: Message, log_prob: Tensor) -> Tensor:
+    """Sum a quantity of the site's batch shape under the site's scale and mask."""
+    scale = msg["scale"]
+    if msg["mask"] is not None:
+        log_prob = torch.where(torch.as_tensor(msg["mask"], device=log_prob.device), log_prob, 0)
+    return (log_prob if not isinstance(scale, Tensor) and scale == 1 else log_prob * scale).sum()
+
+
+def total_log_prob(msg: Message) -> Tensor:
+    """What the site adds to the log density."""
+    return weighted(msg, msg["fn"].log_prob(msg["value"]))
+
+
+def by_row(elements: Tensor, axis: int) -> Tensor:
+    """Sum everything but the rows."""
+    return elements.movedim(axis, 0).reshape(elements.shape[axis], -1).sum(1)

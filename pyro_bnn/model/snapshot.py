@@ -1,0 +1,39 @@
+"""Private copies of the modules that a user passes in."""
+
+import copy
+import weakref
+from typing import Any
+
+from pyro.infer.autoguide import AutoGuide
+from torch import Tensor, nn
+
+
+def snapshot(*programs: Any) -> tuple[Any, ...]:
+    """Copy each module, or method of one, keeping what they share shared. Functions stay as they are.
+
+    Copying an autoguide makes Pyro cut both the copy and the original from their model, and torch
+    refuses to copy a computed tensor, such as that of `weight_norm`; this mends both.
+    """
+    owners = [getattr(program, "__self__", program) for program in programs]
+    modules = [m for owner in owners if isinstance(owner, nn.Module) for m in owner.modules()]
+    memo: dict[int, Any] = {}
+    for module in modules:
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+            elif name == "prototype_trace":
+                memo[id(value)] = value
+    links = [(m, m._model, m.master) for m in modules if isinstance(m, AutoGuide)]
+    try:
+        copies = tuple(
+            copy.deepcopy(program, memo) if isinstance(owner, nn.Module) else program
+            for program, owner in zip(programs, owners, strict=True)
+        )
+    finally:
+        for guide, model, master in links:
+            guide._model, guide.master = model, master
+    for guide, (model,), master in links:
+        twin = memo[id(guide)]
+        twin._model = (memo.get(id(model), model),)
+        twin.master = master and weakref.ref(memo.get(id(master()), master()))
+    return copies

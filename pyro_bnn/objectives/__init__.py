@@ -1,0 +1,1 @@
+"""The quantities that inference optimises or samples, written once in torch."""

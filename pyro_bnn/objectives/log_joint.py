@@ -1,0 +1,65 @@
+"""The log joint density, over one flat vector of unconstrained latent values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.distributions import biject_to
+
+from ..model.data import Data
+from ..model.description import Description
+from ..model.sites import Message, Sites, is_deterministic, total_log_prob
+
+
+@dataclass(frozen=True)
+class LogJoint:
+    """Each site is constrained as the model runs, so a support may depend on earlier sites."""
+
+    description: Description
+
+    @cached_property
+    def shapes(self) -> dict[str, torch.Size]:
+        return {
+            name: torch.Size(biject_to(site.support).inverse_shape(site.typical.shape))
+            for name, site in self.description.latents.items()
+        }
+
+    def run(self, flat: Tensor, data: Data) -> tuple[dict[str, Message], Tensor]:
+        """The model's sites at `flat`, and the log determinant of the map to their values."""
+        parts = flat.split([shape.numel() for shape in self.shapes.values()])
+        unconstrained = dict(zip(self.shapes, parts, strict=True))
+        log_dets = []
+
+        def constrain(msg: Message) -> Tensor:
+            name = msg["name"]
+            if name not in unconstrained:
+                raise ValueError(f"the model does not draw the site {name!r} on every run")
+            free = unconstrained[name].reshape(self.shapes[name])
+            free = free.to(self.description.sites[name].typical.dtype)
+            transform = biject_to(msg["fn"].support)
+            value = transform(free)
+            log_dets.append(transform.log_abs_det_jacobian(free, value).sum())
+            return value
+
+        with Sites(constrain) as sites:
+            data.call(self.description.model)
+        return sites.messages, sum(log_dets, flat.new_zeros(()))
+
+    def potential(self, flat: Tensor, data: Data) -> Tensor:
+        """The negative log density of `flat`, which is what NUTS samples from."""
+        messages, log_det = self.run(flat, data)
+        scored = (total_log_prob(msg) for msg in messages.values() if not is_deterministic(msg))
+        return -sum(scored, log_det)
+
+    def constrain(self, flat: Tensor, data: Data) -> dict[str, Tensor]:
+        messages = self.run(flat, data)[0]
+        return {name: messages[name]["value"] for name in self.shapes}
+
+    def flatten(self, values: Mapping[str, Tensor], data: Data) -> Tensor:
+        """The inverse of `constrain`."""
+        with Sites(lambda msg: values.get(msg["name"])) as sites:
+            data.call(self.description.model)
+        messages = [sites.messages[name] for name in self.shapes]
+        return torch.cat([biject_to(m["fn"].support).inv(m["value"]).reshape(-1) for m in messages])

@@ -1,0 +1,70 @@
+"""Seeds, progress bars, and the isolation that every run of Pyro code needs."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from tqdm.auto import tqdm
+
+# Pyro's handler stack and parameter store, and torch's generator, belong to the whole process.
+PYRO_LOCK = threading.RLock()
+
+
+def resolve_seed(seed: int | None) -> int:
+    """Return `seed`, or for None a fresh one from torch's generator."""
+    if seed is None:
+        with PYRO_LOCK:
+            return int(torch.randint(2**31, (), device="cpu"))
+    return require_count("seed", seed, minimum=0)
+
+
+def derive_seed(seed: int, *path: int) -> int:
+    """The seed of an independent stream, the same in every process."""
+    return int(np.random.SeedSequence(seed, spawn_key=path).generate_state(1)[0])
+
+
+def require_count(name: str, value: Any, *, minimum: int = 1) -> int:
+    """Return `value` as an int, or refuse it under the option's `name`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+    return int(value)
+
+
+def require_positive(name: str, value: Any) -> None:
+    """Refuse a number or tensor unless all of it is finite and above zero."""
+    tensor = torch.as_tensor(value)
+    if not bool((tensor.isfinite() & (tensor > 0)).all()):
+        raise ValueError(f"{name} must be positive and finite, not {value!r}")
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch's generators, and put them back afterwards."""
+    with PYRO_LOCK:
+        generators = [torch.default_generator, *torch.cuda.default_generators]
+        states = [generator.get_state() for generator in generators]
+        try:
+            for generator in generators:
+                generator.manual_seed(seed)
+            yield
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+
+
+@contextmanager
+def isolated(seed: int) -> Iterator[None]:
+    """Run Pyro code alone: seeded, unvalidated, and unseen by the caller's handlers."""
+    with seeded(seed), pyro.validation_enabled(False), pyro.poutine.block():
+        yield
+
+
+def progress_bar(label: str, total: int | None, progress: bool | None) -> tqdm:
+    """A bar on standard error; for `progress=None`, only where that is a terminal or notebook."""
+    disable = None if progress is None else not progress
+    return tqdm(desc=label, total=total, disable=disable, leave=False, dynamic_ncols=True)
