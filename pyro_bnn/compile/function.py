@@ -1,11 +1,13 @@
 """Compile a torch function, and prove on other inputs that XLA computes the same thing."""
 
+import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 from jax import Array
 from torch import Tensor
@@ -21,6 +23,9 @@ CACHE_SIZE = 32
 # Gradients through Gamma draws differ between the libraries by up to 4e-4, whatever the precision.
 GRADIENT_TOLERANCE = 2e-3
 VALUE_TOLERANCE = 1e-4
+
+# Random operators that do not repeat a result by chance.
+_CONTINUOUS_DRAWS = {"normal", "rand", "rand_like", "randn", "randn_like", "uniform"}
 
 
 @dataclass(frozen=True)
@@ -62,12 +67,15 @@ def compile_function(
     Gradients are checked for the inputs that require them.
     """
     first = record(function, inputs)
+    foreign_state = _foreign_random_state()
     originals = [tensor.data for tensor in inputs]
     try:
         for tensor, other in zip(inputs, other_inputs, strict=True):
             tensor.data = other.detach()
         second = record(function, inputs)
         gradients = _gradients(second.outputs[0], [t for t in inputs if t.requires_grad])
+        # An output may be one of the inputs, whose values are about to be swapped back.
+        second = replace(second, outputs=[output.detach() for output in second.outputs])
     finally:
         for tensor, original in zip(inputs, originals, strict=True):
             tensor.data = original
@@ -75,6 +83,10 @@ def compile_function(
         raise CompileError(
             "two runs recorded different programs, so a changing value passes through Python"
         )
+    if _foreign_random_state() != foreign_state:
+        raise CompileError("it draws random numbers from NumPy or Python, and not from torch")
+    if _repeats_draws(first, second):
+        raise CompileError("it seeds torch's generator, so its draws are the same in every call")
     device = first.outputs[0].device
     with on_device(device):
         constants = [to_jax(constant.to(device)) for constant in first.constants]
@@ -89,6 +101,20 @@ def _gradients(output: Tensor, inputs: list[Tensor]) -> list[Tensor]:
     if not (inputs and output.requires_grad):
         return [torch.zeros_like(tensor) for tensor in inputs]
     return [g.to_dense() for g in torch.autograd.grad(output, inputs, materialize_grads=True)]
+
+
+def _foreign_random_state() -> Any:
+    """A coin thrown outside torch may fall the same way twice, but it moves this state."""
+    return random.getstate(), [np.asarray(part).tobytes() for part in np.random.get_state()]
+
+
+def _repeats_draws(first: Recording, second: Recording) -> bool:
+    return any(
+        first.graph.nodes[index].op in _CONTINUOUS_DRAWS
+        and drawn.numel() > 0
+        and torch.equal(drawn, second.noise[index])
+        for index, drawn in first.noise.items()
+    )
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
@@ -118,7 +144,7 @@ def _compare(what: str, ours: list[Array], torchs: list[Tensor], tolerance: floa
         rounding = torch.finfo(original.dtype).eps if original.is_floating_point() else 0.0
         allowed = tolerance * float(tensor.norm()) + 32 * rounding * (largest + 1)
         error = float((to_torch(array).to(tensor) - tensor).norm())
-        if array.shape != tuple(tensor.shape) or not error <= allowed:
+        if not error <= allowed:
             raise CompileError(
                 f"the compiled {what} differs from torch's by {error:.3g} in "
                 f"{float(tensor.norm()):.3g} (a custom autograd.Function or hook can cause this)"

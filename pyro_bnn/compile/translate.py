@@ -9,7 +9,7 @@ import torch
 from jax import Array
 
 from .backend import jax_dtype
-from .graph import CompileError, Graph, Node, Ref, map_arguments
+from .graph import CompileError, Graph, Node, Ref, Spec, map_arguments
 from .operators import OPERATORS, RANDOM
 
 
@@ -29,6 +29,11 @@ def evaluate(
     values: dict[int, list[Any]] = {}
 
     def lookup(ref: Ref) -> Array:
+        if ref.part >= len(values[ref.node]):
+            raise CompileError(
+                f"result {ref.part} of the operator {graph.nodes[ref.node].op} "
+                "has no translation to JAX"
+            )
         return values[ref.node][ref.part]
 
     def run(index: int, node: Node) -> Any:
@@ -48,7 +53,7 @@ def evaluate(
             if noise is None:
                 raise CompileError(f"it draws random numbers ({node.op}) where none are allowed")
             if isinstance(noise, Mapping):
-                drawn = noise[index]
+                drawn = noise[index].astype(like.dtype)
             else:
                 drawn = rule.draw(jax.random.fold_in(noise, index), like, *args, **kwargs)
             return rule.finish(drawn, *args, **kwargs)
@@ -62,13 +67,19 @@ def evaluate(
     for index, node in graph.nodes.items():
         try:
             result = run(index, node)
-        except (NotImplementedError, TypeError, ValueError) as error:
+            parts = result if isinstance(result, list | tuple) else [result]
+            values[index] = [
+                None if spec is None else _conform(part, spec, floats)
+                for part, spec in zip(parts, node.results, strict=False)
+            ]
+        except (IndexError, NotImplementedError, TypeError, ValueError) as error:
             raise CompileError(
                 f"this use of the operator {node.op} fails in JAX: {error}"
             ) from error
-        parts = result if isinstance(result, list | tuple) else [result]
-        values[index] = [
-            None if spec is None else jnp.asarray(part).astype(jax_dtype(spec.dtype, floats))
-            for part, spec in zip(parts, node.results, strict=False)
-        ]
     return [lookup(ref) for ref in graph.outputs]
+
+
+def _conform(result: Any, spec: Spec, floats: torch.dtype | None) -> Array:
+    if jnp.shape(result) != spec.shape:
+        raise ValueError(f"its shape is {jnp.shape(result)}, and was {spec.shape} in torch")
+    return jnp.asarray(result).astype(jax_dtype(spec.dtype, floats))

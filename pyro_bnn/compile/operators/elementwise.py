@@ -20,7 +20,6 @@ _SAME_NAME = (
 )
 operators(**{name: getattr(jnp, name) for name in _SAME_NAME.split()})
 operators(
-    abs=lambda x: x * lax.stop_gradient(jnp.sign(x)),
     digamma=special.digamma,
     eq=jnp.equal,
     erf=special.erf,
@@ -45,7 +44,7 @@ operators(
     relu=jax.nn.relu,
     round=lambda x, decimals=0: jnp.round(x, decimals),
     rsqrt=lambda x: lax.rsqrt(x * 1.0),
-    sigmoid=jax.nn.sigmoid,
+    sigmoid=lambda x: jax.nn.sigmoid(x * 1.0),
     silu=jax.nn.silu,
     special_log_ndtr=special.log_ndtr,
     special_ndtri=special.ndtri,
@@ -53,6 +52,11 @@ operators(
     tanh=jnp.tanh,
     xlogy=special.xlogy,
 )
+
+
+@operator("abs")
+def absolute(x: Array) -> Array:
+    return x * lax.stop_gradient(jnp.sign(x))
 
 
 @operator("add")
@@ -81,7 +85,10 @@ def div(x: Array, y: Array, rounding_mode: str | None = None) -> Array:
 def power(x: Array, exponent: Any) -> Array:
     if isinstance(exponent, float) and exponent.is_integer():
         return (x * 1.0) ** int(exponent)
-    return jnp.power(x, exponent)
+    if isinstance(exponent, int | float):
+        return jnp.power(x, exponent)
+    # The slope of `x ** 0` is zero at zero too.
+    return jnp.power(jnp.where((x == 0) & (exponent == 0), 1, x), exponent)
 
 
 @operator("clamp", "clamp_min")
@@ -99,6 +106,16 @@ def clamp_max(x: Array, max: Any) -> Array:
 @operator("hardtanh")
 def hardtanh(x: Array, min_val: float = -1, max_val: float = 1) -> Array:
     return jnp.where(x <= min_val, min_val, jnp.where(x >= max_val, max_val, x))
+
+
+@operator("hardsigmoid")
+def hardsigmoid(x: Array) -> Array:
+    return hardtanh(x, -3, 3) / 6 + 0.5
+
+
+@operator("hardswish")
+def hardswish(x: Array) -> Array:
+    return x * hardsigmoid(x)
 
 
 @operator("nan_to_num")

@@ -56,6 +56,8 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Array:
+    if scale_grad_by_freq:
+        raise NotImplementedError("it scales gradients by the frequency of each index")
     rows = weight.at[indices].get(mode="fill", wrap_negative_indices=False)
     if padding_idx < 0:
         return rows
@@ -95,9 +97,8 @@ def index_put(
         after = x.ndim - len(skipped) - mask.ndim
         mask = mask.reshape(mask.shape + (1,) * after)
         if values.ndim > after and values.size > 1:  # One value for each selected element.
-            if skipped:
-                lead = x.shape[: len(skipped)]
-                values = jnp.broadcast_to(values, lead + values.shape[-after - 1 :])
+            selected = (*x.shape[: len(skipped)], values.shape[-after - 1])
+            values = jnp.broadcast_to(values, selected + x.shape[x.ndim - after :])
             order = jnp.maximum(jnp.cumsum(mask.reshape(-1)) - 1, 0)
             values = jnp.take(values, order, -after - 1, mode="clip").reshape(x.shape)
         return jnp.where(mask, x + values if accumulate else values, x)

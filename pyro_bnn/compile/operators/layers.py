@@ -67,17 +67,14 @@ def _pool(
         (p, (wanted - 1) * s + d * (k - 1) + 1 - size - p)
         for size, wanted, k, s, p, d in zip(x.shape[lead:], like.shape[lead:], *window, strict=True)
     ]
+    x = lax.pad(x, jnp.asarray(start, x.dtype), [(0, 0, 0)] * lead + [(*p, 0) for p in pads])
+    if max(dilation) > 1:  # JAX cannot differentiate these windows, so lay them side by side.
+        for axis, (k, s, d) in enumerate(zip(kernel, stride, dilation, strict=True), lead):
+            positions = np.add.outer(s * np.arange(like.shape[axis]), d * np.arange(k))
+            x = x.take(positions.reshape(-1), axis)
+        stride = kernel
     ones = (1,) * lead
-    pooled = lax.reduce_window(
-        x,
-        start,
-        combine,
-        ones + kernel,
-        ones + stride,
-        [(0, 0)] * lead + [(low, max(high, 0)) for low, high in pads],
-        window_dilation=ones + dilation,
-    )
-    return pooled[tuple(map(slice, like.shape))]
+    return lax.reduce_window(x, start, combine, ones + kernel, ones + stride, "VALID")
 
 
 def max_pool(
@@ -125,12 +122,30 @@ for _count in (2, 3):
     operator(f"avg_pool{_count}d", takes_like=True)(partial(average_pool, _count))
 
 
+def _cells(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where each cell of an adaptive pooling starts and ends."""
+    cell = np.arange(count)
+    return cell * size // count, -(-(cell + 1) * size // count)
+
+
+@operator("adaptive_max_pool2d", "adaptive_max_pool3d")
+def adaptive_max_pool(x: Array, sizes: Sequence[int]) -> Array:
+    # From the last axis backwards, a tie goes to the first element, as in torch.
+    for axis, wanted in zip(range(x.ndim - 1, 0, -1), reversed(sizes), strict=False):
+        starts, ends = _cells(x.shape[axis], wanted)
+        positions = np.minimum(starts[:, None] + np.arange(max(ends - starts)), ends[:, None] - 1)
+        cells = x.take(positions, axis)
+        best = cells.argmax(axis + 1, keepdims=True)
+        x = jnp.take_along_axis(cells, best, axis + 1).squeeze(axis + 1)
+    return x
+
+
 @operator("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def adaptive_average_pool(x: Array, sizes: Sequence[int]) -> Array:
     for axis, wanted in enumerate(sizes, x.ndim - len(sizes)):
-        size, cell = x.shape[axis], np.arange(wanted)
-        position = np.arange(size)[:, None]
-        inside = (position >= cell * size // wanted) & (position < -(-(cell + 1) * size // wanted))
+        starts, ends = _cells(x.shape[axis], wanted)
+        position = np.arange(x.shape[axis])[:, None]
+        inside = (position >= starts) & (position < ends)
         weights = jnp.asarray(inside / inside.sum(0), x.dtype)
         x = jnp.moveaxis(jnp.moveaxis(x, axis, -1) @ weights, -1, axis)
     return x

@@ -64,6 +64,11 @@ def cholesky_solve(b: Array, factor: Array, upper: bool = False) -> Array:
     return solve_triangular(lower.mT, solve_triangular(lower, b, upper=False), upper=True)
 
 
+@operator("cholesky_inverse")
+def cholesky_inverse(factor: Array, upper: bool = False) -> Array:
+    return cholesky_solve(jnp.eye(factor.shape[-1], dtype=factor.dtype), factor, upper)
+
+
 @operator("linalg_inv_ex")
 def inverse(x: Array, check_errors: bool = False) -> Any:
     return jnp.linalg.inv(x), jnp.zeros(x.shape[:-2])

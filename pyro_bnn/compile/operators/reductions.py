@@ -1,5 +1,6 @@
 """Sums, extremes, moments, scans and sorting."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .elementwise import absolute
 from .table import operator, operators
 
 Dims = int | Sequence[int] | None
@@ -28,6 +30,8 @@ def _extreme(of_all: Callable[..., Array], position: Callable[..., Array]) -> Ca
     def extreme(x: Array, dim: int | None = None, keepdim: bool = False) -> Any:
         if dim is None:
             return of_all(x)
+        if x.ndim == 0:
+            return x, 0
         index = position(x, axis=dim, keepdims=True)
         results = jnp.take_along_axis(x, index, dim), index
         return results if keepdim else [part.squeeze(dim) for part in results]
@@ -44,15 +48,15 @@ operators(
     argmin=_reduction(jnp.argmin),
     cumprod=lambda x, dim: jnp.cumprod(x, _axes(x, dim)).reshape(x.shape),
     cumsum=lambda x, dim: jnp.cumsum(x, _axes(x, dim)).reshape(x.shape),
-    logcumsumexp=lambda x, dim: lax.cumlogsumexp(x, dim % x.ndim),
+    logcumsumexp=lambda x, dim: lax.cumlogsumexp(x, dim % x.ndim) if x.ndim else x,
     logsumexp=_reduction(jax.nn.logsumexp),
     max=_extreme(jnp.max, jnp.argmax),
     mean=_reduction(jnp.mean),
     min=_extreme(jnp.min, jnp.argmin),
     prod=_reduction(jnp.prod),
     sum=_reduction(jnp.sum),
-    _log_softmax=lambda x, dim, half_to_float: jax.nn.log_softmax(x, dim),
-    _softmax=lambda x, dim, half_to_float: jax.nn.softmax(x, dim),
+    _log_softmax=lambda x, dim, half_to_float: jax.nn.log_softmax(x, _axes(x, dim)),
+    _softmax=lambda x, dim, half_to_float: jax.nn.softmax(x, _axes(x, dim)),
 )
 
 
@@ -71,21 +75,25 @@ def var(x: Array, dim: Dims = None, correction: Any = None, keepdim: bool = Fals
 
 @operator("std")
 def std(*args: Any, **kwargs: Any) -> Array:
-    return _root(var(*args, **kwargs), 2)
+    return _power(var(*args, **kwargs), 0.5)
 
 
-def _root(x: Array, order: float) -> Array:
+def _power(x: Array, exponent: float) -> Array:
     """With torch's zero gradient at zero."""
-    return jnp.where(x == 0, 0, jnp.where(x == 0, 1, x) ** (1 / order))
+    return jnp.where(x == 0, 0 if exponent > 0 else jnp.inf, jnp.where(x == 0, 1, x) ** exponent)
 
 
 @operator("linalg_vector_norm", "norm")
 def vector_norm(x: Array, ord: Any = 2, dim: Dims = None, keepdim: bool = False) -> Array:
     ord = 2 if ord is None else ord
-    if ord <= 0 or ord == float("inf"):
-        return jnp.linalg.vector_norm(x, axis=_axes(x, dim), keepdims=keepdim, ord=ord)
-    size = x * lax.stop_gradient(jnp.sign(x))
-    return _root(jnp.sum(size**ord, _axes(x, dim), keepdims=keepdim), ord)
+    size, axes = absolute(x), _axes(x, dim)
+    if ord == 0:
+        return jnp.sum(x != 0, axes, keepdims=keepdim)
+    if math.isinf(ord):
+        return (jnp.max if ord > 0 else jnp.min)(size, axes, keepdims=keepdim)
+    return _power(
+        jnp.sum(size**ord if ord >= 1 else _power(size, ord), axes, keepdims=keepdim), 1 / ord
+    )
 
 
 @operator("sort")

@@ -105,14 +105,19 @@ def constant_pad(x: Array, pad: Sequence[int], value: float = 0) -> Array:
     return lax.pad(x, jnp.asarray(value, x.dtype), [(*pair, 0) for pair in _widths(x, pad)])
 
 
+def _pad_from_within(x: Array, pad: Sequence[int], mode: str) -> Array:
+    padded = jnp.pad(x, np.maximum(_widths(x, pad), 0), mode)
+    return constant_pad(padded, [min(width, 0) for width in pad])
+
+
 @operator("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
 def reflection_pad(x: Array, pad: Sequence[int]) -> Array:
-    return jnp.pad(x, _widths(x, pad), "reflect")
+    return _pad_from_within(x, pad, "reflect")
 
 
 @operator("replication_pad1d", "replication_pad2d", "replication_pad3d")
 def replication_pad(x: Array, pad: Sequence[int]) -> Array:
-    return jnp.pad(x, _widths(x, pad), "edge")
+    return _pad_from_within(x, pad, "edge")
 
 
 def _positions(shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
