@@ -1,6 +1,7 @@
 """Seeds, progress bars, and the isolation that every run of Pyro code needs."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral
@@ -68,3 +69,20 @@ def progress_bar(label: str, total: int | None, progress: bool | None) -> tqdm:
     """A bar on standard error; for `progress=None`, only where that is a terminal or notebook."""
     disable = None if progress is None else not progress
     return tqdm(desc=label, total=total, disable=disable, leave=False, dynamic_ncols=True)
+
+
+class Pacer:
+    """Sizes calls into compiled code, which cannot be interrupted, to a fraction of a second."""
+
+    def __init__(self) -> None:
+        self.size = 1
+
+    def __enter__(self) -> None:
+        self._started = time.perf_counter()
+
+    def __exit__(self, *exception: object) -> None:
+        seconds = time.perf_counter() - self._started
+        if seconds < 0.1:
+            self.size = min(self.size * 4, 4096)
+        elif seconds > 0.8:
+            self.size = max(self.size // 2, 1)

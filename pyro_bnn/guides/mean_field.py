@@ -1,6 +1,5 @@
 """Independent normal weights."""
 
-import difflib
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -64,11 +63,7 @@ class MeanField(Guide):
         """The sites that are locally reparameterised."""
 
     def setup(self, description: Description) -> None:
-        for name in self.init_loc.keys() - self.sites.keys():
-            nearest = difflib.get_close_matches(name, list(self.sites), cutoff=0)
-            raise ValueError(
-                f"init_loc names {name!r}, which is no latent site; nearest: {nearest}"
-            )
+        description.require_sites(self.init_loc)
         for name, site in self.sites.items():
             loc = self.unconstrain(name, self.init_loc.get(name, site.start))
             size = float(loc.square().mean().sqrt()) or 0.2

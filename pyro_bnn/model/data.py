@@ -95,6 +95,12 @@ def bind(model: Callable[..., Any], x: Any, y: Any, *, hidden: Sequence[str] = (
     return converted
 
 
+def copy_inputs(x: Any) -> Any:
+    """`x` in a form that later changes by the user cannot reach."""
+    x = pytree.tree_map_only(np.ndarray, np.copy, _plain(x))
+    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), x)
+
+
 def _plain(value: Any) -> Any:
     """Arrays, dicts and tuples in place of their look-alikes, such as frames or lists of numbers."""
     if isinstance(value, Mapping):

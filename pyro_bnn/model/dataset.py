@@ -46,6 +46,12 @@ class Dataset:
         for batch in _epoch(loader, seed):
             yield _bind_batch(self.model, batch, self.hidden)
 
+    def with_row_latents(self, axes: Mapping[str, int]) -> "Dataset":
+        """Mark latent sites as having rows, which a single row cannot show."""
+        rows = self.description.rows
+        rows = replace(rows, site_axes=dict(axes) | rows.site_axes)
+        return replace(self, description=replace(self.description, rows=rows))
+
     def in_memory(self) -> Data:
         """Every row at once."""
         if self.loader is None:
@@ -58,6 +64,15 @@ class Dataset:
                 for name, tensor in blocks[0].items()
             ]
         )
+
+
+def split_pair(name: str, data: Any) -> tuple[Any, Any]:
+    """`x` and `y` from the option `name`, which is a pair or a `DataLoader`."""
+    if isinstance(data, DataLoader):
+        return data, None
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise TypeError(f"{name} must be a pair (x, y) or a DataLoader")
+    return data[0], data[1]
 
 
 def load_dataset(

@@ -1,5 +1,6 @@
 """What a model is on given data: its sites, its rows, and where to start a fit."""
 
+import difflib
 import inspect
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -8,10 +9,10 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.distributions import biject_to, constraints
+from torch.distributions import constraints
 from torch.overrides import TorchFunctionMode
 
-from ..distributions.tools import element_support, unwrap
+from ..distributions.tools import same_but_for_ones, typical_value
 from .bnn import BNN
 from .data import Data
 from .rows import Rows, find_rows
@@ -102,6 +103,53 @@ class Description:
                     "the observed site, pass y"
                 )
 
+    def require_targets(self) -> None:
+        if not self.of_kind("observed", "factor"):
+            raise ValueError("no site of the model is observed: pass the targets as y")
+
+    def require_sites(self, names: Collection[str]) -> None:
+        for name in names:
+            if name not in self.sites:
+                nearest = difflib.get_close_matches(name, list(self.sites), cutoff=0)
+                raise ValueError(f"the model has no site {name!r}; nearest are {nearest}")
+
+    def require_covered_by(self, drawn: Mapping[str, Message]) -> None:
+        """Refuse a guide whose sites `drawn` are not the model's latent sites."""
+        own = (
+            n for n, m in drawn.items() if not (m["is_observed"] or m["infer"].get("is_auxiliary"))
+        )
+        for name in own:
+            if name not in self.latents:
+                raise ValueError(f"the guide draws {name!r}, which is no latent site of the model")
+        for name, site in self.latents.items():
+            if name not in drawn and name not in self.row_latents:
+                raise ValueError(f"the guide does not draw the model's latent site {name!r}")
+            if name in drawn and drawn[name]["value"].shape != site.typical.shape:
+                raise ValueError(
+                    f"the guide draws {name!r} in shape {tuple(drawn[name]['value'].shape)}, but "
+                    f"the model's site has shape {tuple(site.typical.shape)}"
+                )
+
+    def conform(self, draws: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The draws of the latent sites, in their shape and type. Those of rows may be missing."""
+        values = {}
+        for name, site in self.latents.items():
+            if name not in draws:
+                if name in self.row_latents:
+                    continue
+                raise ValueError(
+                    f"there are no draws of the site {name!r}, only of {list(draws)}. If that site "
+                    "is observed, give the posterior its data=(x, y)"
+                )
+            given, shape = draws[name], site.typical.shape
+            if not same_but_for_ones(given.shape[1:], shape):
+                raise ValueError(
+                    f"the site {name!r} has shape {tuple(shape)} here, but its draws have shape "
+                    f"{tuple(given.shape[1:])}"
+                )
+            values[name] = given.reshape(len(given), *shape).to(site.typical)
+        return values
+
     def blocks(self, data: Data, row_cost: int = 0) -> Iterator[Data]:
         """The rows in order, in blocks that fit the memory budget at `row_cost` elements a row."""
         size = max(1, BLOCK_ELEMENTS // max(self.row_cost, row_cost))
@@ -159,7 +207,7 @@ def _describe(
     given: Collection[str] | None,
 ) -> Description:
     def choose(msg: Message) -> Tensor | None:
-        return None if msg["name"] in (outputs or ()) else _typical_value(msg["fn"])
+        return None if msg["name"] in (outputs or ()) else typical_value(msg["fn"])
 
     with torch.no_grad():
         with Sites(choose) as run_sites, _Shapes() as shapes:
@@ -213,23 +261,6 @@ def _site(msg: Message, kind: Kind) -> Site:
         start = typical
     plates = tuple(frame for frame in msg["cond_indep_stack"] if frame.vectorized)
     return Site(msg["name"], kind, typical, start, support, msg["fn"].event_dim, plates)
-
-
-def _typical_value(fn: Any) -> Tensor | None:
-    """A value near the middle of `fn`, random enough to break a network's symmetries."""
-    if fn.support.is_discrete:
-        return None
-    shape = fn.shape()
-    transform = biject_to(fn.support)
-    try:
-        if shape.numel() <= 10_000 or element_support(fn.support) is not constraints.real:
-            return transform(transform.inv(fn.sample((15,))).median(0).values)
-        # A large tensor is a wide layer, which draws at the prior's full scale would saturate.
-        centre = unwrap(fn)[0].mean.nan_to_num(0.0, 0.0, 0.0)
-        offset = fn.sample() - centre
-        return centre + offset * (max(shape) ** -0.5 / offset.abs().median()).clamp(max=1.0)
-    except NotImplementedError:  # An improper prior cannot be drawn from.
-        return transform(torch.rand(transform.inverse_shape(shape)) - 0.5)
 
 
 class _Shapes(TorchFunctionMode):

@@ -12,7 +12,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..distributions.tools import cast
+from ..distributions.tools import cast, same_but_for_ones
 from ..runtime import require_positive
 
 __all__ = [
@@ -78,7 +78,7 @@ class Likelihood(ABC):
 
     def _align(self, y: Tensor, shape: torch.Size, output: Tensor) -> Tensor:
         """Targets may differ from their distribution in axes of size one, and in nothing else."""
-        if [size for size in y.shape if size != 1] != [size for size in shape if size != 1]:
+        if not same_but_for_ones(y.shape, shape):
             raise ValueError(
                 f"y has shape {tuple(y.shape)}, but under {type(self).__name__} the network's "
                 f"output of shape {tuple(output.shape)} predicts shape {tuple(shape)}"

@@ -57,6 +57,21 @@ class Parameters:
                 }
         return Parameters(state["params"], state["constraints"], values)
 
+    def with_store(self) -> "Parameters":
+        """These, and whatever else is in Pyro's own store, at its present value."""
+        with PYRO_LOCK:
+            state = pyro.get_param_store().get_state()
+        values = {
+            name: tensor.detach().clone()
+            for name, tensor in state["params"].items()
+            if name not in self.tensors
+        }
+        return Parameters(
+            state["params"] | self.tensors,
+            state["constraints"] | self.constraints,
+            values | self.values,
+        )
+
     @contextmanager
     def active(self) -> Iterator[None]:
         """Let `pyro.param` see these parameters and no others."""

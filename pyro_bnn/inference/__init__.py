@@ -1,0 +1,1 @@
+"""The methods that turn a model and data into a `Posterior`."""

@@ -1,0 +1,178 @@
+"""The loop of one SVI fit: its history, reviews and failure."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..compile import CompileError
+from ..model.faults import explain_failure
+from ..objectives.elbo import run_guide
+from ..posterior.base import Posterior
+from ..posterior.diagnostics import Diagnostics
+from ..posterior.variational import GuidePosterior
+from ..runtime import Pacer, progress_bar
+from .schedule import Schedule
+from .training import Engine, Training
+
+Values = dict[str, Tensor]
+_VALIDATION_DRAWS = 100
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a callback of `svi` receives."""
+
+    step: int
+    loss: float
+    """The mean since the last call."""
+    validation: float | None
+    """The mean log predictive density of the validation rows."""
+    posterior: Posterior
+
+
+class FitError(FloatingPointError):
+    """The loss was not finite at `step`. `posterior` holds the last good parameters."""
+
+    def __init__(self, message: str, step: int, posterior: Posterior) -> None:
+        super().__init__(message)
+        self.step, self.posterior = step, posterior
+
+
+class Fit:
+    def __init__(
+        self,
+        training: Training,
+        schedule: Schedule,
+        lr: float,
+        validation: tuple[Any, Any] | None,
+        started: float,
+        fall_back: Callable[[CompileError, Values], Engine],
+    ) -> None:
+        self.training, self.schedule, self.lr = training, schedule, lr
+        self.validation, self.started, self.fall_back = validation, started, fall_back
+        self.terms = [np.empty((0, 3))]
+        self.step = 0
+        self.scores: dict[int, float] = {}
+        self.engine: Engine
+        self.reason: str | None = None
+        self.current = training.parameters.values
+        self.good = self.best = 0, self.current
+
+    def start(self, compiled: Callable[[], Engine], reason: str | None) -> None:
+        """Choose the engine: compiled, unless there is a `reason` or one turns up."""
+        try:
+            if reason is not None:
+                raise CompileError(reason)
+            self.engine = compiled()
+        except CompileError as error:
+            self._go_eager(error)
+
+    def run(self, callback: Callable[[Progress], Any] | None, progress: bool | None) -> Posterior:
+        schedule, pacer = self.schedule, Pacer()
+        self._validate()  # Bad validation data should fail before the fit, not after it.
+        with progress_bar("svi", schedule.steps, progress) as bar:
+            while schedule.steps is None or self.step < schedule.steps:
+                last, review = self.step, schedule.next_review(self.step)
+                while self.step < review:
+                    with pacer:
+                        self._advance(min(pacer.size, review - self.step))
+                    bar.set_postfix(loss=f"{self.terms[-1][:, 0].mean():.6g}", refresh=False)
+                    bar.update(self.step - bar.n)
+                self.terms = [np.concatenate(self.terms)]
+                losses, score = self.terms[0][:, 0], self._validate()
+                overfitting = score is not None and self.best[0] < self.step // 2
+                schedule.review(losses, overfitting=overfitting)
+                bar.total = schedule.steps
+                if callback is not None:
+                    loss = float(losses[last:].mean())
+                    if callback(Progress(self.step, loss, score, self._posterior(self.current))):
+                        schedule.converged = None
+                        break
+        return self._posterior(self.best[1] if self.validation else self.current)
+
+    def _go_eager(self, error: CompileError) -> None:
+        self.engine, self.reason = self.fall_back(error, self.current), str(error)
+
+    def _advance(self, count: int) -> None:
+        rates = self.lr * self.schedule.factors(self.step, count)
+        try:
+            terms = self.engine.advance(self.step, rates)
+        except CompileError as error:
+            self._go_eager(error)
+            return
+        except torch.linalg.LinAlgError:  # Where XLA would give NaN.
+            terms = np.full((1, 3), np.nan)
+        finite = np.isfinite(terms[:, 0])
+        if finite[0]:
+            self.good = self.step, self.current
+        self.current = self.engine.values()
+        taken = len(terms) if finite.all() else int(finite.argmin())
+        self.terms.append(terms[:taken])
+        self.step += taken
+        if taken < len(terms) or not all(v.sum().isfinite() for v in self.current.values()):
+            raise self._failure()
+
+    def _failure(self) -> FitError:
+        step, values = self.good
+        dataset, guide = self.training.batches.dataset, self.training.guide
+        parameters = self.training.parameters.with_values(values)
+        with parameters.running(0), torch.no_grad():
+            latents = {name: msg["value"] for name, msg in run_guide(guide, dataset.data).items()}
+        cause = explain_failure(dataset, parameters, latents) or (
+            "the parameters diverged or a gradient was not finite; try a lower lr, and standardise "
+            "the data"
+        )
+        problem = f"the loss was not finite at step {self.step}: {cause}"
+        return FitError(
+            f"{problem}. This error's posterior holds the parameters of step {step}",
+            self.step,
+            self._posterior(values, problem),
+        )
+
+    def _validate(self) -> float | None:
+        if self.validation is None:
+            return None
+        # One seed throughout, so that scores differ by the parameters and not by the draws.
+        rows = self._posterior(self.current).log_prob(
+            *self.validation, draws=_VALIDATION_DRAWS, seed=self.training.seed
+        )
+        score = float(rows.mean())
+        if np.isnan(score):
+            raise ValueError(f"the validation row {int(rows.isnan().int().argmax())} scores NaN")
+        if score >= max(self.scores.values(), default=-np.inf):
+            self.best = self.step, self.current
+        self.scores[self.step] = score
+        return score
+
+    def _posterior(self, values: Values, problem: str | None = None) -> Posterior:
+        training, converged = self.training, self.schedule.converged
+        terms = np.concatenate(self.terms)
+        history = {"step": np.arange(1, self.step + 1)}
+        history |= dict(zip(("loss", "fit", "kl"), terms.T, strict=True))
+        if training.optimizer is None:
+            history["lr"] = self.lr * self.schedule.factors(0, self.step)
+        if self.validation is not None:
+            history["validation"] = np.array([self.scores.get(s, np.nan) for s in history["step"]])
+        if problem is None and converged is False:
+            problem = (
+                f"the loss was still falling after {self.schedule.search_end:,} steps; standardise "
+                "the data, raise lr, or continue with init="
+            )
+        diagnostics = Diagnostics(
+            method="svi",
+            seconds=time.perf_counter() - self.started,
+            engine=self.engine.name,
+            engine_reason=self.reason,
+            steps=self.step,
+            converged=False if problem else converged,
+            problems=(problem,) if problem else (),
+        )
+        dataset, parameters = training.batches.dataset, training.parameters.with_values(values)
+        return GuidePosterior(
+            dataset.model, training.guide, parameters, dataset, diagnostics, history
+        )

@@ -1,0 +1,59 @@
+"""The learning rate over a fit, and when the fit ends."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+WARMUP = 20
+MIN_SEARCH = 1000
+MAX_SEARCH = 25_000
+
+
+def default_lr(size: int) -> float:
+    """Adam moves every parameter by about the rate, so a whole step's length grows as the root."""
+    return float(np.clip(size**-0.5, 1e-3, 2e-2))
+
+
+@dataclass
+class Schedule:
+    """A search at a constant rate, then as many steps again along a cosine down to zero.
+
+    With `steps` given, the search is the first half. Otherwise it ends when the last quarter of it
+    has gained less than `tolerance` on the quarter before.
+    """
+
+    steps: int | None
+    tolerance: float
+    converged: bool | None = None
+    search_end: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.steps is not None:
+            self.search_end = self.steps // 2
+
+    def factors(self, start: int, count: int) -> np.ndarray:
+        """What the learning rate is multiplied by, from step `start` on."""
+        step = np.arange(start, start + count)
+        warmup = WARMUP if self.steps is None else min(WARMUP, self.steps // 10 + 1)
+        factors = np.minimum((step + 1) / warmup, 1.0)
+        if self.steps is None or self.search_end is None:
+            return factors
+        cooled = np.maximum(step - self.search_end, 0) / (self.steps - self.search_end)
+        return factors * (1 + np.cos(np.pi * cooled)) / 2
+
+    def next_review(self, step: int) -> int:
+        """The next step at which to validate, call back and look at the loss."""
+        if self.steps is None:
+            return step + max(100, step // 10)
+        return min(self.steps, step + max(1, self.steps // 25))
+
+    def review(self, losses: np.ndarray, *, overfitting: bool = False) -> None:
+        """End the search if `losses`, one for each step so far, have levelled off."""
+        step = len(losses)
+        if self.steps is not None or step < MIN_SEARCH:
+            return
+        quarter = step // 4
+        gain = losses[-2 * quarter : -quarter].mean() - losses[-quarter:].mean()
+        levelled = bool(gain < self.tolerance) or overfitting
+        if levelled or step >= MAX_SEARCH:
+            self.converged, self.search_end, self.steps = levelled, step, 2 * step

@@ -1,0 +1,57 @@
+"""What an engine of `svi` optimises, and what it must offer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from ..model.data import Data
+from ..model.parameters import Parameters
+from ..objectives.elbo import elbo_terms
+from .batches import Batches
+
+
+@dataclass(frozen=True)
+class Training:
+    guide: Callable[..., Any]
+    parameters: Parameters
+    """At the start."""
+    batches: Batches
+    particles: int
+    optimizer: Any
+    """The user's, or None for Adam under our schedule."""
+    loss: Any
+    """A Pyro loss, or None for our ELBO."""
+    seed: int
+
+    def terms(self, batch: Data) -> tuple[Tensor, Tensor, Tensor]:
+        """One particle's estimate of the loss on all rows, and of its parts, the fit and the KL."""
+        description = self.batches.dataset.description
+        terms = elbo_terms(
+            description.model, self.guide, batch, description.scored_axes, training=True
+        )
+        fit = terms.rows * self.batches.scale + terms.other
+        return fit + terms.kl, fit, terms.kl
+
+
+class Engine(Protocol):
+    name: str
+
+    def advance(self, start: int, rates: np.ndarray) -> np.ndarray:
+        """Step once for each rate, from step `start`; a row of loss, fit and KL for each step.
+
+        It may take fewer steps, though at least one.
+        """
+
+    def values(self) -> dict[str, Tensor]:
+        """A copy of the parameters' present values."""
+
+
+def is_optax(optimizer: Any) -> bool:
+    return hasattr(optimizer, "init") and hasattr(optimizer, "update")
+
+
+BETAS = (0.9, 0.99)
+"""Adam's. Gradients shrink by orders of magnitude early in a fit, so its memory must be short."""

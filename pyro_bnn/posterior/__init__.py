@@ -1,0 +1,1 @@
+"""Results: posteriors, their predictions, and their export to ArviZ."""

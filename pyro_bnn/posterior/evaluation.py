@@ -1,0 +1,84 @@
+"""A model run on rows under a posterior's draws, in bounded memory."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..model.data import Data
+from ..model.dataset import Dataset
+from ..model.description import BLOCK_ELEMENTS
+from ..model.parameters import Parameters
+from ..model.sites import Message, run
+from ..runtime import derive_seed, progress_bar
+from .vectorise import Tensors, map_draws
+
+Read = Callable[[dict[str, Message]], Tensors]
+"""From the sites of one run to the tensors wanted from it."""
+
+
+def count_draws(chunk: Mapping[str, Tensor]) -> int:
+    return len(next(iter(chunk.values())))
+
+
+def concatenate(parts: Iterable[Tensors], axes: Mapping[str, int] | int = 0) -> Tensors:
+    """Join each tensor along its axis. One that `axes` leaves out is taken from the first part."""
+    parts = list(parts)
+    if isinstance(axes, int):
+        axes = dict.fromkeys(parts[0], axes)
+    return {
+        name: torch.cat([part[name] for part in parts], axes[name]) if name in axes else first
+        for name, first in parts[0].items()
+    }
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Draws are made again, from their seed, for each block of rows; none is kept."""
+
+    dataset: Dataset
+    parameters: Parameters
+    chunks: Callable[[], Iterator[Tensors]]
+    """The same draws on every call."""
+    count: int
+    seed: int
+    new_rows: bool
+    """Whether the rows are other than those fitted, so their own latents follow the prior."""
+    progress: bool | None = False
+
+    def blocks(self, read: Read, row_cost: int = 0) -> Iterator[Iterator[Tensors]]:
+        """For each block of rows, `read` over chunks of draws. A row keeps `row_cost` elements."""
+        description = self.dataset.description
+        whole = bool(description.row_latents) and not self.new_rows
+        with progress_bar("predict", self.count * description.rows.count, self.progress) as bar:
+            for index, block in enumerate(self.dataset.blocks(row_cost, whole=whole)):
+                yield self._over_draws(read, block, derive_seed(self.seed, 1, index), bar.update)
+
+    def collect(self, read: Read, axes: Mapping[str, int]) -> Tensors:
+        """`read` for every draw and row, draws first. `axes` are those of the rows in one run."""
+        shifted = {name: axis + 1 for name, axis in axes.items()}
+        return concatenate(map(concatenate, self.blocks(read)), shifted)
+
+    def _over_draws(
+        self, read: Read, block: Data, seed: int, advance: Callable[[int], object]
+    ) -> Iterator[Tensors]:
+        description = self.dataset.description
+        rows = description.count_rows(block)
+        size = max(1, BLOCK_ELEMENTS // (rows * description.row_cost))
+        redrawn = description.row_latents if self.new_rows else []
+        done = 0
+        for chunk in self.chunks():
+            total = count_draws(chunk)
+            values = description.conform({n: v for n, v in chunk.items() if n not in redrawn})
+            for start in range(0, total, size):
+                count = min(size, total - start)
+                with self.parameters.running(derive_seed(seed, done)):
+                    results = map_draws(
+                        lambda draw: read(run(description.model, block, draw)),
+                        {name: value[start : start + count] for name, value in values.items()},
+                        count,
+                    )
+                done += count
+                advance(count * rows)
+                yield results

@@ -1,0 +1,169 @@
+"""A posterior as ArviZ's `DataTree`."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import xarray as xr
+from arviz_base import dict_to_dataset
+from torch import Tensor
+
+from ..model.description import Description
+from ..model.sites import Message, by_row, element_log_prob, run
+from ..runtime import derive_seed
+from .evaluation import concatenate
+from .prior import PriorPosterior
+from .vectorise import Tensors
+
+if TYPE_CHECKING:
+    from .base import Posterior
+
+
+def to_arviz(posterior: "Posterior", count: int, seed: int) -> xr.DataTree:
+    """Without data, the tree has the draws alone."""
+    is_prior = isinstance(posterior, PriorPosterior)
+    stage = "prior" if is_prior else "posterior"
+    drawn = {stage: posterior.sample(count, seed=seed)}
+    fixed: dict[str, Tensors] = {}
+    dims: dict[str, dict[str, list[str]]] = {}
+    if posterior._dataset is not None:
+        description = posterior.dataset.description
+        drawn[f"{stage}_predictive"] = _replicates(posterior, count, seed)
+        fixed["constant_data"], dims["constant_data"] = _inputs(posterior)
+        site_dims = {name: _dims(description, name) for name in description.sites}
+        dims |= dict.fromkeys([*drawn, "prior", "prior_predictive", "observed_data"], site_dims)
+        if not is_prior:
+            drawn["log_likelihood"] = _log_likelihood(posterior, count, seed)
+            dims["log_likelihood"] = {
+                name: [site_dims[name][axis]] for name, axis in description.scored_axes.items()
+            }
+            fixed["observed_data"] = _observed(posterior)
+    drawn["sample_stats"] = posterior._sample_stats(count, seed)
+    drawn = {g: {n: posterior.by_chain(v) for n, v in found.items()} for g, found in drawn.items()}
+    if posterior._dataset is not None and not is_prior:
+        drawn |= _prior_groups(posterior, min(count, 500), derive_seed(seed, 3))
+    attrs = _attributes(posterior)
+    groups = {
+        group: dict_to_dataset(
+            {_safe(name): _numpy(value) for name, value in found.items()},
+            dims={_safe(n): names for n, names in dims.get(group, {}).items() if n in found},
+            sample_dims=[] if group in fixed else ["chain", "draw"],
+            attrs=attrs,
+            check_conventions=False,
+        )
+        for group, found in (drawn | fixed).items()
+        if found
+    }
+    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})
+
+
+def _prior_groups(posterior: "Posterior", count: int, seed: int) -> dict[str, Tensors]:
+    prior = PriorPosterior(posterior._parameters, posterior.dataset)
+    try:
+        groups = {
+            "prior": prior.sample(count, seed=seed),
+            "prior_predictive": _replicates(prior, count, seed),
+        }
+    except NotImplementedError:  # An improper prior cannot be drawn from.
+        return {}
+    return {g: {name: value[None] for name, value in found.items()} for g, found in groups.items()}
+
+
+def _replicates(posterior: "Posterior", count: int, seed: int) -> Tensors:
+    description = posterior.dataset.description
+    names = list(description.of_kind("observed"))
+
+    def read(sites: dict[str, Message]) -> Tensors:
+        return {name: _replicate(sites[name]) for name in names}
+
+    if not names:
+        return {}
+    return posterior.evaluation(draws=count, seed=seed).collect(read, description.rows.site_axes)
+
+
+def _replicate(msg: Message) -> Tensor:
+    fn, value = msg["fn"], msg["value"]
+    if value.numel() <= fn.shape().numel():
+        return fn.sample().reshape(value.shape if value.numel() > 1 else fn.shape())
+    return fn.expand(value.shape[: value.dim() - fn.event_dim]).sample()
+
+
+def _log_likelihood(posterior: "Posterior", count: int, seed: int) -> Tensors:
+    description = posterior.dataset.description
+    axes = description.scored_axes
+
+    def read(sites: dict[str, Message]) -> Tensors:
+        names = description.of_kind("observed").keys() | axes.keys()
+        found = {name: element_log_prob(msg) for name, msg in sites.items() if name in names}
+        return found | {name: by_row(found[name], axis) for name, axis in axes.items()}
+
+    return posterior.evaluation(draws=count, seed=seed).collect(read, dict.fromkeys(axes, 0))
+
+
+def _observed(posterior: "Posterior") -> Tensors:
+    description = posterior.dataset.description
+    latents = {name: site.typical for name, site in description.latents.items()}
+    blocks = []
+    for block in posterior.dataset.blocks(whole=description.obstacle is not None):
+        with posterior._parameters.running(0), torch.no_grad():
+            sites = run(description.model, block, latents)
+        blocks.append({name: sites[name]["value"] for name in description.of_kind("observed")})
+    return concatenate(blocks, description.rows.site_axes)
+
+
+def _inputs(posterior: "Posterior") -> tuple[Tensors, dict[str, list[str]]]:
+    """The inputs, unless they are a loader's, which need not fit in memory."""
+    dataset = posterior.dataset
+    if dataset.loader is not None:
+        return {}, {}
+    tensors = dataset.data.without_targets().tensors
+    axes = dataset.description.rows.input_axes
+    row = _row_dim(dataset.description)
+    return tensors, {
+        name: [row if axes.get(name) == i else f"{_safe(name)}_dim_{i}" for i in range(value.dim())]
+        for name, value in tensors.items()
+    }
+
+
+def _plate_names(description: Description, name: str) -> dict[int, str]:
+    site = description.sites[name]
+    batch = site.typical.dim() - site.event_dim
+    return {
+        batch + frame.dim: _safe(frame.name)
+        for frame in site.plates
+        if batch + frame.dim >= 0 and site.typical.shape[batch + frame.dim] == frame.size
+    }
+
+
+def _row_dim(description: Description) -> str:
+    plates = (_plate_names(description, n).get(axis) for n, axis in description.scored_axes.items())
+    return next(filter(None, plates), "row")
+
+
+def _dims(description: Description, name: str) -> list[str]:
+    """Axes take the name of their plate, and the rows one name throughout."""
+    names = _plate_names(description, name)
+    if name in description.rows.site_axes:
+        names[description.rows.site_axes[name]] = _row_dim(description)
+    axes = range(description.sites[name].typical.dim())
+    return [names.get(axis, f"{_safe(name)}_dim_{axis}") for axis in axes]
+
+
+def _attributes(posterior: "Posterior") -> Mapping[str, Any]:
+    diagnostics = posterior.diagnostics
+    return {
+        "inference_library": "pyro_bnn",
+        "inference_method": diagnostics.method,
+        "approximate": int(diagnostics.method in ("svi", "guide")),
+        "convergence": diagnostics.verdict,
+    }
+
+
+def _safe(name: str) -> str:
+    return name.replace("/", "_")  # A slash would start a subgroup.
+
+
+def _numpy(tensor: Tensor) -> np.ndarray:
+    wide = tensor.float() if tensor.dtype is torch.bfloat16 else tensor
+    return wide.numpy(force=True).copy()

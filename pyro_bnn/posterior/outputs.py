@@ -1,0 +1,73 @@
+"""What one draw says about a site: its moments, its distribution function, and fresh values."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, distributions
+
+from ..distributions.tools import unwrap
+from ..model.description import Site
+from ..model.sites import Message
+from .vectorise import Tensors
+
+# Where a distribution has no closed form for something, this many values a draw stand in.
+_STAND_INS = 64
+_MANY_CLASSES = distributions.Categorical | distributions.OneHotCategorical
+
+
+def distribution_of(msg: Message) -> Any:
+    """The distribution of each element, in the shape of the site's value."""
+    distribution = unwrap(msg["fn"])[0]
+    batch = msg["value"].shape[: msg["value"].dim() - len(distribution.event_shape)]
+    wider = batch.numel() > distribution.batch_shape.numel()
+    return distribution.expand(batch) if wider else distribution
+
+
+def mean_of(msg: Message, site: Site | None = None) -> Tensor:
+    """The mean of an observed site, with class probabilities for classes; else the site's value."""
+    if site is not None and site.kind != "observed":
+        return msg["value"] * 1.0
+    distribution = distribution_of(msg)
+    if isinstance(distribution, _MANY_CLASSES):
+        return distribution.probs
+    try:
+        return distribution.mean
+    except NotImplementedError:
+        return _stand_ins(distribution).mean(0)
+
+
+def moments_of(msg: Message, site: Site) -> Tensors:
+    """`mean` and `variance`; for classes also `entropy`, under a key that tells their kind."""
+    mean = mean_of(msg, site)
+    if site.kind != "observed":
+        return {"mean": mean, "variance": torch.zeros_like(mean)}
+    distribution = distribution_of(msg)
+    if isinstance(distribution, _MANY_CLASSES | distributions.Bernoulli):
+        binary = isinstance(distribution, distributions.Bernoulli)
+        key = "binary_entropy" if binary else "entropy"
+        return {"mean": mean, "variance": mean * (1 - mean), key: entropy(mean, binary)}
+    try:
+        return {"mean": mean, "variance": distribution.variance}
+    except NotImplementedError:
+        return {"mean": mean, "variance": _stand_ins(distribution).var(0)}
+
+
+def entropy(probs: Tensor, binary: bool) -> Tensor:
+    terms = -torch.xlogy(probs, probs)
+    return terms - torch.xlogy(1 - probs, 1 - probs) if binary else terms.sum(-1)
+
+
+def rank_of(msg: Message) -> Tensors:
+    """The probability of a value `below` the observed one, and of one `at` it."""
+    distribution, value = distribution_of(msg), msg["value"]
+    try:
+        below = distribution.cdf(value)
+        return {"below": below, "at": torch.zeros_like(below)}
+    except NotImplementedError:
+        draws = _stand_ins(distribution)
+        return {"below": (draws < value).float().mean(0), "at": (draws == value).float().mean(0)}
+
+
+def _stand_ins(distribution: Any) -> Tensor:
+    draw = distribution.rsample if distribution.has_rsample else distribution.sample
+    return draw((_STAND_INS,)) * 1.0

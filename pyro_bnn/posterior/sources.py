@@ -1,0 +1,83 @@
+"""Posteriors that need no fitting here."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from pyro.infer.autoguide import AutoGuide
+
+from ..guides import Guide
+from ..model.data import bind
+from ..model.dataset import Dataset, load_dataset, split_pair
+from ..model.parameters import Parameters
+from ..model.snapshot import snapshot
+from ..objectives.elbo import run_guide
+from ..runtime import require_count
+from .base import Posterior
+from .diagnostics import Diagnostics
+from .empirical import DrawsPosterior
+from .prior import PriorPosterior
+from .variational import GuidePosterior
+
+
+def prior(model: Callable[..., Any], x: Any, y: Any = None) -> Posterior:
+    """The model's prior, for predictive checks.
+
+    `y` only tells which sites are observed; without it, that is taken to be the last one.
+    """
+    (model,) = snapshot(model)
+    dataset, parameters = load_dataset(model, x, y, Parameters(), 0, given=())
+    return PriorPosterior(parameters, dataset)
+
+
+def from_guide(
+    model: Callable[..., Any], guide: Callable[..., Any], *, data: Any = None
+) -> Posterior:
+    """A snapshot of a guide that was trained elsewhere, with its values in Pyro's store.
+
+    `data=(x, y)` is needed for the free energy, for `to_arviz`, and by a guide that reads them.
+    """
+    untrained = (isinstance(guide, Guide) and not guide.sites) or (
+        isinstance(guide, AutoGuide) and guide.prototype_trace is None and not [*guide.parameters()]
+    )
+    if untrained:
+        raise ValueError("the guide has never seen data; fit it first, or use svi")
+    model, guide = snapshot(model, guide)
+    dataset, parameters = _load(model, data)
+    arguments = bind(guide, None, None) if dataset is None else dataset.data
+    try:
+        parameters = parameters.extended(lambda: run_guide(guide, arguments), 0, trained=True)
+    except (AttributeError, TypeError) as error:
+        if dataset is not None:
+            raise
+        raise ValueError(f"the guide needs data=(x, y) to run: {error}") from error
+    if dataset is None:  # The model has not run, so which parameters it reads is not known.
+        parameters = parameters.with_store()
+    return GuidePosterior(model, guide, parameters, dataset, Diagnostics(method="guide"))
+
+
+def from_draws(
+    model: Callable[..., Any], draws: Mapping[str, Any], *, data: Any = None, chains: int = 1
+) -> Posterior:
+    """Draws made elsewhere: a dict from site to draws, with `chains` one after another on axis 0."""
+    tensors = {name: torch.as_tensor(value).detach().clone() for name, value in draws.items()}
+    counts = {name: len(value) if value.dim() else 0 for name, value in tensors.items()}
+    if len({*counts.values()}) != 1 or 0 in counts.values():
+        raise ValueError(f"every site needs the same number of draws on axis 0, but has {counts}")
+    if max(counts.values()) % require_count("chains", chains):
+        raise ValueError(f"{max(counts.values())} draws do not split into {chains} chains")
+    (model,) = snapshot(model)
+    dataset, parameters = _load(model, data)
+    if dataset is None:
+        parameters = parameters.with_store()
+    else:
+        tensors = dataset.description.conform(tensors)
+    diagnostics = Diagnostics(method="draws")
+    return DrawsPosterior(model, tensors, parameters, dataset, diagnostics, chains=chains)
+
+
+def _load(model: Callable[..., Any], data: Any) -> tuple[Dataset | None, Parameters]:
+    if data is None:
+        return None, Parameters()
+    x, y = split_pair("data", data)
+    return load_dataset(model, x, y, Parameters(), 0, trained=True)

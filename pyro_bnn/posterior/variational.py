@@ -1,0 +1,124 @@
+"""A posterior that is a fitted guide."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+from torch.distributions import biject_to
+
+from ..distributions.tools import unwrap
+from ..model.data import Data, bind
+from ..model.dataset import Dataset
+from ..model.parameters import Parameters
+from ..model.sites import Message
+from ..model.snapshot import snapshot
+from ..objectives.elbo import elbo_terms, run_guide
+from ..runtime import progress_bar
+from .base import Posterior
+from .diagnostics import Diagnostics
+from .evaluation import concatenate
+from .vectorise import Tensors
+
+
+class GuidePosterior(Posterior):
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        guide: Callable[..., Any],
+        parameters: Parameters,
+        dataset: Dataset | None,
+        diagnostics: Diagnostics,
+        history: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        super().__init__(model, parameters, dataset, diagnostics, history)
+        self._guide = guide
+        self._guide_data: Data = bind(guide, None, None) if dataset is None else dataset.data
+
+    @property
+    def guide(self) -> Any:
+        own = {name: value.clone() for name, value in self._parameters.values.items()}
+        parameters = self._parameters.with_values(own)
+        if isinstance(self._guide, nn.Module):
+            with parameters.active():
+                return snapshot(self._guide)[0]
+
+        def guide(*args: Any, **kwargs: Any) -> Any:
+            with parameters.active():
+                return self._guide(*args, **kwargs)
+
+        return guide
+
+    @cached_property
+    def _sites(self) -> dict[str, Message]:
+        with self._parameters.running(0), torch.no_grad():
+            return run_guide(self._guide, self._guide_data)
+
+    @cached_property
+    def _shapes(self) -> dict[str, torch.Size]:
+        return {
+            name: msg["value"].shape
+            for name, msg in self._sites.items()
+            if not (msg["is_observed"] or msg["infer"].get("is_auxiliary"))
+        }
+
+    def _chunks(self, count: int, seed: int) -> Iterator[Tensors]:
+        names = list(self._shapes)
+
+        def draw() -> Tensors:
+            sites = run_guide(self._guide, self._guide_data)
+            return {name: sites[name]["value"] for name in names}
+
+        return self._fresh_chunks(draw, count, seed)
+
+    def free_energy_terms(
+        self, *, draws: int | None = None, seed: int, progress: bool | None = False
+    ) -> tuple[Tensor, Tensor]:
+        description, count = self.dataset.description, self._count(draws)
+        description.require_targets()
+        if not self._has_density:
+            raise ValueError("the guide is a point mass, at least in part, so it has no density")
+
+        def terms(block: Data) -> Tensors:
+            axes = description.scored_axes
+            found = elbo_terms(self._model, self._guide, block, axes, guide_data=self._guide_data)
+            return found._asdict()
+
+        # One seed gives the same draws for each block of rows, and the same as `_chunks`.
+        blocks = self.dataset.blocks(
+            description.row_cost * self._chunk_size, whole=description.obstacle is not None
+        )
+        rows: Any = 0.0
+        with progress_bar("free energy", description.rows.count, progress) as bar:
+            for block in blocks:
+                found = concatenate(self._fresh_chunks(partial(terms, block), count, seed))
+                rows = rows + found["rows"].double()
+                bar.update(description.count_rows(block))
+        fit = rows + found["other"]
+        return fit + found["sampled_kl"], fit + found["kl"]
+
+    def _sample_stats(self, count: int, seed: int) -> Tensors:
+        if self._dataset is None or not self._has_density:
+            return {}
+        return {"log_weight": -self.free_energy_terms(draws=count, seed=seed)[0]}
+
+    @cached_property
+    def _has_density(self) -> bool:
+        """Whether the guide draws as many random numbers as the model has free values."""
+
+        def freedom(support: Any, shape: torch.Size) -> int:
+            if support.is_discrete:
+                return 0
+            return torch.Size(biject_to(support).inverse_shape(shape)).numel()
+
+        drawn = sum(
+            freedom(msg["fn"].support, msg["value"].shape)
+            for msg in self._sites.values()
+            if not (msg["is_observed"] or isinstance(unwrap(msg["fn"])[0], dist.Delta))
+        )
+        latents = self.dataset.description.latents.values()
+        fitted = (site for site in latents if site.name in self._shapes)
+        return drawn >= sum(freedom(site.support, site.typical.shape) for site in fitted)

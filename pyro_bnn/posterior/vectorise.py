@@ -1,0 +1,46 @@
+"""Run a Pyro program once for many draws."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+Tensors = dict[str, Tensor]
+
+
+def map_draws(
+    function: Callable[[Tensors], Tensors], draws: Mapping[str, Tensor], count: int
+) -> Tensors:
+    """Apply `function` to each of `count` draws, each with fresh noise, and stack the results."""
+
+    def batched(values: Tensors, marker: Tensor) -> Tensors:
+        with _BatchedBuffers(marker):
+            return function(values)
+
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        if count > 1:
+            try:
+                return torch.vmap(batched, randomness="different")(dict(draws), torch.zeros(count))
+            except Exception:  # Not all programs can be mapped; a real fault recurs in the loop.
+                pass
+        results = [function({name: v[i] for name, v in draws.items()}) for i in range(count)]
+    return {name: torch.stack([result[name] for result in results]) for name in results[0]}
+
+
+class _BatchedBuffers(TorchFunctionMode):
+    """Distributions draw by filling an empty tensor, which `vmap` needs to be one for each draw."""
+
+    def __init__(self, marker: Tensor) -> None:
+        super().__init__()
+        self.marker = marker
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        by_shape = func is Tensor.new and len(args) == 2 and isinstance(args[1], torch.Size)
+        if by_shape or func in (torch.empty, torch.empty_like, Tensor.new_empty):
+            return self.marker.new_empty(result.shape, dtype=result.dtype, device=result.device)
+        return result
