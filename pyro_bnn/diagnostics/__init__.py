@@ -1,0 +1,1 @@
+"""Posteriors side by side: a table, its text, and plots. Nothing here changes a posterior."""

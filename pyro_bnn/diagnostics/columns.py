@@ -1,0 +1,139 @@
+"""The table's columns. To add one, write its function and list it in `columns_of`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from ..posterior.estimate import Estimate
+from . import scores
+from .blank import Blank
+from .fit import Fit
+from .loo import MAX_PARETO_K, importance_k
+from .output import Output
+from .study import Study
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    cell: Callable[..., Estimate | float]
+    """From the study and a fit to the value. It raises `Blank` with the reason for none."""
+    has_error: bool = True
+
+
+def columns_of(study: Study) -> Iterator[Column]:
+    classes = [site for site, is_classes in study.outputs.items() if is_classes]
+    numbers = [site for site in study.outputs if site not in classes]
+
+    def per_output(name: str, cell: Callable[..., Estimate], sites: Sequence[str]) -> list[Column]:
+        columns = _per_site(name, cell, sites)
+        return columns if len(study.outputs) > 1 else [replace(c, name=name) for c in columns]
+
+    yield Column("free_energy", free_energy)
+    if study.true_log_prob is not None:
+        yield Column("normalised_free_energy", normalised_free_energy)
+    yield Column("importance_bound", importance_bound)
+    yield Column("importance_k", importance_pareto_k, has_error=False)
+    yield Column("test_log_density", test_log_density)
+    yield Column("generalisation_gap", generalisation_gap)
+    if study.true_log_prob is not None:
+        yield Column("generalisation_error", generalisation_error)
+    yield Column("elpd_loo", elpd_loo)
+    yield Column("pareto_k", pareto_k, has_error=False)
+    yield from per_output("coverage", partial(on_test, scores.coverage, False), numbers)
+    yield from per_output("rmse", partial(on_test, scores.rmse, False), numbers)
+    yield from per_output(
+        "calibration_error", partial(on_test, scores.calibration_error, True), classes
+    )
+    yield from per_output("accuracy", partial(on_test, scores.accuracy, True), classes)
+    yield from per_output("distance", distance, list(study.outputs))
+    yield from _per_site("mean_error", partial(on_draws, scores.mean_error), study.sites)
+    yield from _per_site("spread_ratio", partial(on_draws, scores.spread_ratio), study.sites)
+    yield Column("seconds", seconds, has_error=False)
+    yield Column("converged", converged, has_error=False)
+
+
+def _per_site(name: str, cell: Callable[..., Estimate], sites: Sequence[str]) -> list[Column]:
+    return [Column(f"{name}[{site}]", partial(cell, site=site)) for site in dict.fromkeys(sites)]
+
+
+def free_energy(study: Study, fit: Fit) -> Estimate:
+    study.require_same_rows(fit)
+    return fit.free_energy
+
+
+def normalised_free_energy(study: Study, fit: Fit) -> Estimate:
+    estimate = free_energy(study, fit)
+    return estimate._replace(value=estimate.value + study.true_rows(fit.fitted).sum())
+
+
+def importance_bound(study: Study, fit: Fit) -> Estimate:
+    study.require_same_rows(fit)
+    return scores.importance_bound(fit.log_ratios)
+
+
+def importance_pareto_k(study: Study, fit: Fit) -> float:
+    _ = fit.fitted
+    return importance_k(fit.log_ratios)
+
+
+def test_log_density(study: Study, fit: Fit) -> Estimate:
+    return Estimate.of_mean(fit.test_log_prob)
+
+
+def generalisation_gap(study: Study, fit: Fit) -> Estimate:
+    return Estimate.of_mean(-fit.test_log_prob + study.trusted_reference().test_log_prob)
+
+
+def generalisation_error(study: Study, fit: Fit) -> Estimate:
+    return Estimate.of_mean(study.true_test_log_prob - fit.test_log_prob)
+
+
+def elpd_loo(study: Study, fit: Fit) -> Estimate:
+    study.require_same_rows(fit)
+    elpd, shapes = fit.loo
+    if failed := int((shapes > MAX_PARETO_K).sum()):
+        raise Blank(f"Pareto k exceeds {MAX_PARETO_K} for {failed:,} of {len(elpd):,} rows")
+    return Estimate.of_mean(elpd * len(elpd))
+
+
+def pareto_k(study: Study, fit: Fit) -> float:
+    return float(fit.loo.pareto_k.max())
+
+
+def on_test(
+    score: Callable[[Output], Estimate], classes: bool, study: Study, fit: Fit, site: str
+) -> Estimate:
+    fit.require_test()
+    output = fit.output(site)
+    if output.is_classes != classes:
+        raise Blank(f"its model predicts {'classes' if output.is_classes else 'numbers'}")
+    return score(output)
+
+
+def distance(study: Study, fit: Fit, site: str) -> Estimate:
+    reference = study.trusted_reference()
+    if study.test is None:
+        study.require_same_rows(fit)
+    return scores.distance(fit.output(site), reference.output(site))
+
+
+def on_draws(
+    score: Callable[[np.ndarray, np.ndarray], Estimate], study: Study, fit: Fit, site: str
+) -> Estimate:
+    reference = study.trusted_reference()
+    return score(fit.site_draws(site), reference.site_draws(site))
+
+
+def seconds(study: Study, fit: Fit) -> float:
+    if fit.diagnostics.seconds is None:
+        raise Blank("it was not fitted here")
+    return fit.diagnostics.seconds
+
+
+def converged(study: Study, fit: Fit) -> float:
+    if fit.diagnostics.converged is None:
+        raise Blank(fit.diagnostics.verdict)
+    return float(fit.diagnostics.converged)

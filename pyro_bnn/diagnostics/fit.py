@@ -1,0 +1,192 @@
+"""One posterior in a comparison, with what several columns and plots share."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+from ..model.dataset import Dataset, load_dataset
+from ..posterior.base import Posterior
+from ..posterior.estimate import Estimate
+from ..posterior.prediction import Prediction
+from .blank import Blank, refusal_as_blank
+from .loo import Loo, psis_loo
+from .output import Output
+from .rows import fingerprint, observed_axes, observed_values, to_numpy
+
+KEPT_ELEMENTS = 2**24
+"""Draws are cut down until those held at once have about this many elements."""
+INTERVAL_DRAWS = 500
+MAX_LOO_ROWS = 100_000
+_SITE_DRAWS = 2000
+
+
+class Fit:
+    """Predictions are at the test rows, or without any at the rows that were fitted."""
+
+    def __init__(
+        self,
+        name: str,
+        posterior: Posterior,
+        test: tuple[Any, Any] | None,
+        draws: int | None,
+        seed: int,
+    ) -> None:
+        self.name, self.posterior, self.test = name, posterior, test
+        self.draws, self.seed = draws, seed
+        self.diagnostics = posterior.diagnostics
+        self._outputs: dict[str, Output] = {}
+        self._site_draws: dict[str, np.ndarray] = {}
+
+    @property
+    def label(self) -> str:
+        """The name as it is shown: an unconverged fit is marked everywhere."""
+        return self.name + (" (NOT CONVERGED)" if self.diagnostics.converged is False else "")
+
+    @property
+    def is_prior(self) -> bool:
+        return self.diagnostics.method == "prior"
+
+    @cached_property
+    def is_guide(self) -> bool:
+        return self.posterior.guide is not None
+
+    @cached_property
+    def dataset(self) -> Dataset | None:
+        try:
+            return self.posterior.dataset
+        except ValueError:
+            return None
+
+    @property
+    def fitted(self) -> Dataset:
+        """The rows that were fitted."""
+        if self.is_prior:
+            raise Blank("the prior is fitted to no rows")
+        with refusal_as_blank():
+            return self.posterior.dataset
+
+    @cached_property
+    def fingerprint(self) -> frozenset[bytes]:
+        return fingerprint(self.fitted)
+
+    def count(self, most: int) -> int:
+        """How many draws to use where `most` are enough: whole chains' shares, none twice."""
+        limits = [most, self.draws or most]
+        if self.dataset is not None and not (self.is_guide and self.draws):
+            limits.append(self.posterior.evaluation(draws=None, seed=self.seed).count)
+        chains = self.posterior.chains
+        return max(min(limits) // chains, 1) * chains
+
+    @cached_property
+    def rows(self) -> Dataset:
+        """The rows that are predicted, with their targets."""
+        if self.test is None:
+            return self.fitted
+        with refusal_as_blank():
+            fitted = self.posterior.dataset
+        outputs, parameters = observed_axes(fitted), self.posterior.parameters
+        return load_dataset(fitted.model, *self.test, parameters, self.seed, outputs=outputs)[0]
+
+    @cached_property
+    def targets(self) -> dict[str, np.ndarray]:
+        """The value of each observed site at the rows that are predicted."""
+        if self.dataset is not None or self.test is None or isinstance(self.test[0], DataLoader):
+            return observed_values(self.rows, self.posterior.parameters)
+        x, y = self.test
+        if isinstance(y, Mapping) and len(y) > 1:
+            return {name: to_numpy(value) for name, value in y.items()}
+        (value,) = y.values() if isinstance(y, Mapping) else [y]
+        with refusal_as_blank():
+            return {self.posterior.predict(x, draws=1, seed=self.seed).site: to_numpy(value)}
+
+    def predict(self, site: str, draws: int | None) -> Prediction:
+        if site not in self.targets:
+            raise Blank(f"the model does not observe {site!r}")
+        if self.test is None:
+            evaluation = self.posterior.evaluation(draws=draws, seed=self.seed)
+            return Prediction(evaluation, site, lambda _: evaluation)
+        with refusal_as_blank():
+            return self.posterior.predict(self.test[0], site=site, draws=draws, seed=self.seed)
+
+    def by_row(self, site: str, values: Any, *, classes: bool = False) -> np.ndarray:
+        """Values in the shape of `site` as (row, element), and for `classes` their own axis."""
+        axis = 0 if self.dataset is None else observed_axes(self.rows)[site]
+        array = np.moveaxis(to_numpy(values), axis, 0)
+        return array.reshape(len(array), -1, *(array.shape[-1:] if classes else ()))
+
+    def output(self, site: str) -> Output:
+        if site not in self._outputs:
+            self._outputs[site] = self._summarise(site)
+        return self._outputs[site]
+
+    def _summarise(self, site: str) -> Output:
+        prediction = self.predict(site, self.draws)
+        many = prediction.is_classes and not prediction.is_binary
+        x, y = self.test or (None, None)
+        # For classes the distribution function only tells which targets are masked.
+        few = self.predict(site, 1 if prediction.is_classes else self.count(INTERVAL_DRAWS))
+        pit = to_numpy(few.cdf(x if y is None else y))
+        target = np.where(np.isnan(pit), np.nan, self.targets[site].reshape(pit.shape))
+        if many and target.shape == prediction.mean.shape:  # One-hot labels.
+            target = target @ np.arange(target.shape[-1])
+        return Output(
+            mean=self.by_row(site, prediction.mean, classes=many),
+            spread=self.by_row(site, prediction.epistemic.sqrt(), classes=many),
+            target=self.by_row(site, target),
+            pit=self.by_row(site, pit),
+            is_classes=prediction.is_classes,
+        )
+
+    def require_test(self) -> tuple[Any, Any]:
+        if self.test is None:
+            raise Blank("there are no test rows: pass test=(x, y)")
+        return self.test
+
+    @cached_property
+    def test_log_prob(self) -> np.ndarray:
+        x, y = self.require_test()
+        return to_numpy(self.posterior.log_prob(x, y, draws=self.draws, seed=self.seed))
+
+    @cached_property
+    def free_energy(self) -> Estimate:
+        with refusal_as_blank():
+            return self.posterior.free_energy(draws=self.draws, seed=self.seed, progress=False)
+
+    @cached_property
+    def log_ratios(self) -> np.ndarray:
+        """`log q - log p` at each draw."""
+        with refusal_as_blank():
+            return to_numpy(self.posterior.free_energy_terms(draws=self.draws, seed=self.seed)[0])
+
+    @cached_property
+    def loo(self) -> Loo:
+        rows = self.fitted.description.rows.count
+        if rows > MAX_LOO_ROWS:
+            raise Blank(f"leave-one-out is limited to {MAX_LOO_ROWS:,} rows")
+        draws, ratios = self.count(max(KEPT_ELEMENTS // rows, 400)), None
+        with refusal_as_blank():
+            if self.is_guide:
+                ratios = to_numpy(self.posterior.free_energy_terms(draws=draws, seed=self.seed)[0])
+            log_likelihood = self.posterior.log_likelihood(draws=draws, seed=self.seed)
+        return psis_loo(log_likelihood.flatten(0, 1).T, ratios)
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The number of elements in each site that can be drawn."""
+        draw = self.posterior.sample(1, seed=self.seed)
+        return {name: value.numel() for name, value in draw.items()}
+
+    def site_draws(self, site: str) -> np.ndarray:
+        """Shaped (draw, element). The draws of different sites belong together."""
+        if site not in self.sizes:
+            raise Blank(f"the model has no site {site!r}")
+        if site not in self._site_draws:
+            count = self.count(
+                int(np.clip(KEPT_ELEMENTS // sum(self.sizes.values()), 20, _SITE_DRAWS))
+            )
+            draws = self.posterior.sample(count, seed=self.seed)[site]
+            self._site_draws[site] = to_numpy(draws).reshape(count, -1)
+        return self._site_draws[site]

@@ -1,0 +1,38 @@
+"""The plots of a comparison. To add one, write its function and list it in `PLOTS`."""
+
+from collections.abc import Callable, Iterator
+
+import matplotlib
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ..blank import Blank
+from ..study import Study
+from .training import training
+
+PLOTS: dict[str, Callable[[Study, pd.DataFrame], Figure]] = {
+    "training": training,
+}
+"""Each function raises `Blank` where its plot does not apply."""
+
+
+def draw(kind: str, study: Study, table: pd.DataFrame) -> Figure:
+    if kind not in PLOTS:
+        raise ValueError(f"kind must be one of {list(PLOTS)}, not {kind!r}")
+    try:
+        return _draw(kind, study, table)
+    except Blank as reason:
+        raise ValueError(f"there is no {kind!r} plot: {reason}") from None
+
+
+def draw_all(study: Study, table: pd.DataFrame) -> Iterator[tuple[str, Figure]]:
+    for kind in PLOTS:
+        try:
+            yield kind, _draw(kind, study, table)
+        except Blank:
+            continue
+
+
+def _draw(kind: str, study: Study, table: pd.DataFrame) -> Figure:
+    with matplotlib.rc_context({"text.usetex": False, "text.parse_math": True, "font.size": 9}):
+        return PLOTS[kind](study, table)

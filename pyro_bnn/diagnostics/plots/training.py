@@ -1,0 +1,56 @@
+"""Training curves."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ..blank import Blank
+from ..study import Study
+from .style import colour, fit_legend, panels
+
+_TERMS = {
+    "loss": "loss",
+    "fit": "fit term",
+    "kl": "KL term",
+    "validation": "validation log density",
+}
+_POINTS = 300
+
+
+def training(study: Study, table: pd.DataFrame) -> Figure:
+    histories = {
+        fit: history for fit in study.fits if (history := fit.posterior.history) is not None
+    }
+    curves = {
+        term: {
+            fit: _averaged(history[term])
+            for fit, history in histories.items()
+            if term in history and np.isfinite(history[term]).any()
+        }
+        for term in _TERMS
+    }
+    curves = {term: found for term, found in curves.items() if found}
+    if not curves:
+        raise Blank("no posterior has a training history")
+    figure, axes = panels(len(curves), 2 if len(curves) == 4 else 3, (3.8, 3.0))
+    for ax, (term, found) in zip(axes, curves.items(), strict=True):
+        for fit, curve in found.items():
+            marker = "." if len(curve) < 30 else ""
+            ax.plot(curve.index, curve, color=colour(study, fit), linewidth=1.2, marker=marker)
+        # The first steps can be larger by orders of magnitude, and would flatten the rest.
+        late = pd.concat(curve.iloc[len(curve) // 20 :] for curve in found.values())
+        margin = 0.15 * (late.max() - late.min())
+        if margin > 0:
+            ax.set_ylim(late.min() - margin / 3, late.max() + margin)
+        ax.set(xlabel="step", title=_TERMS[term])
+        ax.locator_params(axis="x", nbins=5)
+    figure.suptitle("Training (the first steps may lie off the scale)")
+    fit_legend(figure, study, histories)
+    return figure
+
+
+def _averaged(values: pd.Series) -> pd.Series:
+    """The finite values, averaged over windows of steps."""
+    finite = values[np.isfinite(values)].reset_index()
+    windows = np.arange(len(finite)) * _POINTS // len(finite)
+    return finite.groupby(windows).mean().set_index("step").iloc[:, 0]
