@@ -1,7 +1,7 @@
 """The calls of torch's Python interface that a record of operators would miss or misread."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from .graph import Ref
 from .memory import Values
 
 READS_VALUE = (
@@ -41,14 +42,34 @@ _REWRITES: dict[Any, Callable[..., Tensor]] = {
 }
 
 
+class _Selection(NamedTuple):
+    """`source[mask]` for a mask that changes. It has no fixed shape, so it can only be assigned."""
+
+    placeholder: Tensor
+    source: Tensor
+    mask: Ref
+
+
 class PythonCalls(TorchFunctionMode):
     def __init__(self, values: Values, refuse: Callable[[str], NoReturn]) -> None:
         super().__init__()
         self.values = values
         self.refuse = refuse
+        self.selections: dict[int, _Selection] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is Tensor.__setitem__ and self.completes_selection(*args):
+            target, mask, placeholder = args
+            mask = mask.reshape(*mask.shape, *[1] * (target.ndim - mask.ndim))
+            target.copy_(torch.where(mask, self.selections[id(placeholder)].source, target))
+            return None
+        self.require_no_selection((args, kwargs))
+        if func is Tensor.__getitem__ and self.is_changing_mask(args[1]):
+            placeholder = args[0].new_empty(0)
+            selection = _Selection(placeholder, args[0].clone(), self.values.ref(args[1]))
+            self.selections[id(placeholder)] = selection
+            return placeholder
         if func in _EXPORTS:
             self.require_fixed(args[0])
         elif func in _CONSTRUCTORS:  # These read the tensors in a list as Python numbers.
@@ -58,6 +79,23 @@ class PythonCalls(TorchFunctionMode):
         elif func in (Tensor.detach_, torch.detach_) and args[0] in self.values:
             self.values.enter(args[0], self.values.ref(args[0]), args[0], detached=True)
         return _REWRITES.get(func, func)(*args, **kwargs)
+
+    def is_changing_mask(self, index: Any) -> bool:
+        return isinstance(index, Tensor) and index.dtype == torch.bool and self.values.varies(index)
+
+    def completes_selection(self, target: Tensor, index: Any, value: Any) -> bool:
+        """Whether this is `target[mask] = source[mask]`, which is a `where`."""
+        selection = self.selections.get(id(value))
+        return (
+            selection is not None
+            and self.is_changing_mask(index)
+            and self.values.ref(index) == selection.mask
+            and target.shape == selection.source.shape
+        )
+
+    def require_no_selection(self, data: Any) -> None:
+        if self.selections and any(id(leaf) in self.selections for leaf in tree_leaves(data)):
+            self.refuse("the shape of `tensor[mask]` depends on changing values; use `torch.where`")
 
     def require_fixed(self, data: Any) -> None:
         if any(isinstance(leaf, Tensor) and self.values.varies(leaf) for leaf in tree_leaves(data)):

@@ -33,8 +33,10 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
     builder, values = recorder.builder, recorder.values
     for position, tensor in enumerate(inputs):
         values.own(tensor, builder.add("input", Spec.of(tensor), position), writable=False)
-    with _unfused(), torch.enable_grad(), PythonCalls(values, recorder.refuse), recorder:
+    calls = PythonCalls(values, recorder.refuse)
+    with _unfused(), torch.enable_grad(), calls, recorder:
         outputs = list(function(*inputs))
+    calls.require_no_selection(outputs)
     if recorder.refusal is not None:  # The function caught it, and so left its true path.
         raise recorder.refusal
     return builder.finish([values.ref(output) for output in outputs], outputs)
@@ -84,11 +86,11 @@ class _Recorder(TorchDispatchMode):
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
-        if name in ("index", "index_put") and (masks := list(filter(_is_mask, args[1]))):
-            # Writing through a mask has a fixed shape even if the mask changes.
-            if name == "index" or not any(map(self.values.varies, masks)):
-                with self:
-                    return func(args[0], _positions(args[1]), *args[2:], **kwargs)
+        masks = list(filter(_is_mask, args[1])) if name in ("index", "index_put") else []
+        # Writing through a mask has a fixed shape even if the mask changes.
+        if masks and (name == "index" or not any(map(self.values.varies, masks))):
+            with self:
+                return func(args[0], _positions(args[1]), *args[2:], **kwargs)
         if name == "masked_select":
             with self:
                 source, mask = torch.broadcast_tensors(*args)
@@ -104,7 +106,8 @@ class _Recorder(TorchDispatchMode):
         # An in-place random operator reads nothing of the tensor that it fills.
         operands = args[1:] if mutates and name in RANDOM else args
         options = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
-        node = Node(name, *map_arguments(self.values.ref, Tensor, operands, options), ())
+        operands, options = map_arguments(self.values.ref, Tensor, operands, options)
+        node = Node(name, operands, options, ())
         in_table = name in OPERATORS or name in RANDOM
         draws = torch.Tag.nondeterministic_seeded in func.tags
         if draws and not in_table:

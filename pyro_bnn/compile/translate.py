@@ -72,7 +72,7 @@ def evaluate(
                 None if spec is None else _conform(part, spec, floats)
                 for part, spec in zip(parts, node.results, strict=False)
             ]
-        except (IndexError, NotImplementedError, TypeError, ValueError) as error:
+        except (ArithmeticError, IndexError, NotImplementedError, TypeError, ValueError) as error:
             raise CompileError(
                 f"this use of the operator {node.op} fails in JAX: {error}"
             ) from error

@@ -14,9 +14,9 @@ from .table import operator, operators
 
 _SAME_NAME = (
     "acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil "
-    "cos cosh exp exp2 expm1 floor floor_divide fmod isinf isnan log log10 log1p log2 logaddexp "
-    "logical_and logical_not logical_or logical_xor maximum minimum remainder sign sin sinh sqrt "
-    "tan trunc where"
+    "cos cosh exp exp2 expm1 floor floor_divide fmod hypot isinf isnan log log10 log1p log2 "
+    "logaddexp logical_and logical_not logical_or logical_xor maximum minimum remainder sign sin "
+    "sinh sqrt tan trunc where"
 )
 operators(**{name: getattr(jnp, name) for name in _SAME_NAME.split()})
 operators(
@@ -25,9 +25,10 @@ operators(
     erf=special.erf,
     erfc=special.erfc,
     erfinv=special.erfinv,
+    fmax=lambda x, y: jnp.where((x >= y) | jnp.isnan(y), x, y),
+    fmin=lambda x, y: jnp.where((x <= y) | jnp.isnan(y), x, y),
     ge=jnp.greater_equal,
     gt=jnp.greater,
-    i0=special.i0,
     igamma=special.gammainc,
     igammac=special.gammaincc,
     le=jnp.less_equal,
@@ -57,6 +58,11 @@ operators(
 @operator("abs")
 def absolute(x: Array) -> Array:
     return x * lax.stop_gradient(jnp.sign(x))
+
+
+@operator("i0")
+def i0(x: Array) -> Array:
+    return special.i0(absolute(x))
 
 
 @operator("add")

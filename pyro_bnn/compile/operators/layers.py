@@ -211,7 +211,7 @@ def attention(
     if attn_mask is not None:
         scores = scores + attn_mask
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
     return safe_softmax(scores, -1) @ value
 
 

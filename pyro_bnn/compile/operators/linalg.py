@@ -4,14 +4,16 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.linalg import expm
 
+from .reductions import vector_norm
 from .table import operator, operators
 
 # A CPU vectorises the innermost axis. Below this width, a result with many rows is better stored
 # transposed; XLA carries the transposition through the elementwise operators that follow.
 NARROW = 32
 
-operators(bmm=jnp.matmul, dot=jnp.dot, trace=jnp.trace)
+operators(bmm=jnp.matmul, dot=jnp.dot, linalg_matrix_exp=expm, trace=jnp.trace)
 
 
 @operator("mm")
@@ -39,6 +41,22 @@ def addmm(bias: Array, a: Array, b: Array, beta: float = 1, alpha: float = 1) ->
 @operator("addmv", "baddbmm")
 def add_product(bias: Array, a: Array, b: Array, beta: float = 1, alpha: float = 1) -> Array:
     return _scaled_sum(bias, a @ b, beta, alpha)
+
+
+@operator("_trilinear")
+def trilinear(a: Array, b: Array, c: Array, *axes: Any) -> Array:
+    """The product of three tensors, each given new axes, summed over a fourth list of axes."""
+    *added, summed = axes[:4]
+    every = range(a.ndim + len(added[0]))
+    operands: list[Any] = []
+    for x, missing in zip((a, b, c), added, strict=True):
+        operands += [x, [axis for axis in every if axis not in missing]]
+    return jnp.einsum(*operands, [axis for axis in every if axis not in summed])
+
+
+@operator("_cdist_forward")
+def distances(a: Array, b: Array, p: float, compute_mode: int | None) -> Array:
+    return vector_norm(a[..., :, None, :] - b[..., None, :, :], p, -1)
 
 
 @operator("linalg_cholesky_ex")

@@ -18,7 +18,7 @@ def randn(key: Array, like: ShapeDtypeStruct, *args: Any) -> Array:
 def normal(key: Array, like: ShapeDtypeStruct, *args: Any) -> Array:
     """`torch.normal(mean, std[, size])`, or `tensor.normal_([mean[, std]])`."""
     given = [arg for arg in args if not isinstance(arg, tuple)]
-    mean, std = (*given, *(0.0, 1.0)[len(given) :])
+    mean, std = given + [0.0, 1.0][len(given) :]
     return lax.stop_gradient(mean + std * randn(key, like))
 
 

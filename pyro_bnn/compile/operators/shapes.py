@@ -58,7 +58,7 @@ def arange(like: ShapeDtypeStruct, *bounds: float) -> Array:
 
 @operator("eye", creates=True)
 def eye(like: ShapeDtypeStruct, *sizes: int) -> Array:
-    return jnp.eye(*sizes, dtype=like.dtype)
+    return jnp.eye(sizes[0], sizes[-1], dtype=like.dtype)
 
 
 @operator("alias", "clone", "_to_copy", "expand", takes_like=True)

@@ -3,6 +3,7 @@
 An entry takes ATen's arguments under ATen's names, for every overload, with arrays for tensors. It
 serves the in-place form too. Its results are converted to the types that torch gave, so it need not
 imitate torch's promotion, and it may leave out trailing results that only a backward pass reads.
+A custom operator `library::name` is entered as `library.name`.
 """
 
 from collections.abc import Callable
