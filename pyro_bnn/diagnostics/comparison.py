@@ -1,6 +1,5 @@
 """Score posteriors side by side, and against a reference."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -136,9 +135,10 @@ def compare(
 def _estimate(column: Column, study: Study, fit: Fit) -> Estimate:
     with np.errstate(all="ignore"):
         found = column.cell(study, fit)
-    if math.isnan(found):
+    estimate = found if isinstance(found, Estimate) else Estimate(found, np.nan)
+    if np.isnan(estimate.value):
         raise Blank("the result is not a number")
-    return found if isinstance(found, Estimate) else Estimate(found, np.nan)
+    return estimate
 
 
 def _inert(name: str) -> str:

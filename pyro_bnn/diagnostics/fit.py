@@ -1,6 +1,7 @@
 """One posterior in a comparison, with what several columns and plots share."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -38,7 +39,6 @@ class Fit:
         self.draws, self.seed = draws, seed
         self.diagnostics = posterior.diagnostics
         self._outputs: dict[str, Output] = {}
-        self._site_draws: dict[str, np.ndarray] = {}
 
     @property
     def label(self) -> str:
@@ -179,14 +179,17 @@ class Fit:
         draw = self.posterior.sample(1, seed=self.seed)
         return {name: value.numel() for name, value in draw.items()}
 
+    @cached_property
+    def kept_draws(self) -> int:
+        """How many draws of every site, and of one value a row, can be held at once."""
+        size = sum(self.sizes.values())
+        with suppress(Blank):
+            size += self.rows.description.rows.count
+        return self.count(min(max(KEPT_ELEMENTS // size, 20), _SITE_DRAWS))
+
     def site_draws(self, site: str) -> np.ndarray:
         """Shaped (draw, element). The draws of different sites belong together."""
         if site not in self.sizes:
             raise Blank(f"the model has no site {site!r}")
-        if site not in self._site_draws:
-            count = self.count(
-                int(np.clip(KEPT_ELEMENTS // sum(self.sizes.values()), 20, _SITE_DRAWS))
-            )
-            draws = self.posterior.sample(count, seed=self.seed)[site]
-            self._site_draws[site] = to_numpy(draws).reshape(count, -1)
-        return self._site_draws[site]
+        draws = self.posterior.sample(self.kept_draws, seed=self.seed)[site]
+        return to_numpy(draws).reshape(len(draws), -1)

@@ -66,4 +66,4 @@ def over_blocks(
         if keywords and not isinstance(inputs, dict):
             inputs = x
         parts.append(to_numpy(function(inputs, next(iter(y.values())) if len(y) == 1 else y)))
-    return np.concatenate(parts)
+    return np.concatenate([np.atleast_1d(part) for part in parts])

@@ -55,6 +55,11 @@ class Study:
         self._check_test()
 
     @property
+    def predicted(self) -> str:
+        """Which rows the predictions are at."""
+        return "fitted" if self.test is None else "test"
+
+    @property
     def reference_first(self) -> list[Fit]:
         return sorted(self.fits, key=lambda fit: fit is not self.reference)
 
@@ -117,13 +122,17 @@ class Study:
     def _check_test(self) -> None:
         if self.test is None:
             return
+        failed = []
         for fit in self.fits:
             try:
-                fit.posterior.log_prob(*self.test, draws=1, seed=fit.seed)
+                scores = fit.posterior.log_prob(*self.test, draws=1, seed=fit.seed)
                 with suppress(Blank):
                     _ = fit.targets
             except (IndexError, RuntimeError, TypeError, ValueError) as error:
                 raise ValueError(f"{fit.name!r} cannot score the test rows: {error}") from error
+            failed.append(set(np.flatnonzero(np.isnan(to_numpy(scores)))))
+        if rows := set.intersection(*failed):
+            raise ValueError(f"the test row {min(rows)} scores NaN; drop or mask missing values")
 
 
 def _checked(posteriors: Mapping[str, Posterior]) -> dict[str, Posterior]:

@@ -60,8 +60,7 @@ def _tables(study: Study, table: pd.DataFrame) -> Iterator[str]:
     margin = max(map(len, shown), default=0)
     start = [name.ljust(margin) for name in [""] * height + shown]
     lines = start
-    for fit, header in zip(study.fits, headers, strict=True):
-        row = table.loc[fit.name]
+    for (_, row), header in zip(table.iterrows(), headers, strict=True):
         cells = [*header, *[""] * (height - len(header)), *(_cell(row, c) for c in shown)]
         width = max(map(len, cells), default=0) + _GAP
         if lines is not start and len(lines[0]) + width > WIDTH:

@@ -8,9 +8,20 @@ from matplotlib.figure import Figure
 
 from ..blank import Blank
 from ..study import Study
+from .calibration import calibration
+from .free_energy import free_energy
+from .marginals import marginals, pairs
+from .predictions import predictions
+from .traces import traces
 from .training import training
 
 PLOTS: dict[str, Callable[[Study, pd.DataFrame], Figure]] = {
+    "free_energy": free_energy,
+    "predictions": predictions,
+    "marginals": marginals,
+    "pairs": pairs,
+    "traces": traces,
+    "calibration": calibration,
     "training": training,
 }
 """Each function raises `Blank` where its plot does not apply."""

@@ -7,8 +7,10 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 
 from ..blank import Blank
@@ -37,6 +39,28 @@ def literal(text: str, width: int = 40) -> str:
     return textwrap.fill(str(text), width).replace("$", r"\$")
 
 
+def target_label(study: Study, site: str) -> str:
+    return study.target_name if study.target_name and len(study.outputs) == 1 else site
+
+
+def element_label(name: str, index: int, size: int) -> str:
+    return name if size == 1 else f"{name}[{index}]"
+
+
+def some(size: int, most: int) -> np.ndarray:
+    """At most `most` indices, spread evenly."""
+    return np.linspace(0, size - 1, min(size, most)).astype(int)
+
+
+def limits(arrays: Iterable[np.ndarray], tail: float = 0.0) -> tuple[float, float]:
+    """A padded range that holds each array but for a share `tail` at either end."""
+    finite = [array[np.isfinite(array)] for array in arrays]
+    ends = [np.quantile(array, [tail, 1 - tail]) for array in finite if array.size]
+    low, high = (np.min(ends), np.max(ends)) if ends else (0.0, 0.0)
+    margin = 0.08 * (high - low) or 1.0
+    return low - margin, high + margin
+
+
 def each_fit(fits: Iterable[Fit], read: Callable[[Fit], T], otherwise: str) -> dict[Fit, T]:
     """`read` of each fit that has it. With none, the plot is blank for the reason `otherwise`."""
     found = {}
@@ -48,15 +72,18 @@ def each_fit(fits: Iterable[Fit], read: Callable[[Fit], T], otherwise: str) -> d
     return found
 
 
-def panels(
-    count: int, columns: int, size: tuple[float, float] = (3.4, 2.8), **shared: Any
-) -> tuple[Figure, list[Axes]]:
+def columns_for(count: int) -> int:
+    """A number of columns that leaves few gaps."""
+    return {4: 2, 7: 4, 8: 4}.get(count, 3)
+
+
+def panels(count: int, columns: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
     """A figure that pyplot does not know of, with `count` panels of `size` inches in rows."""
     columns = min(count, columns)
     rows = math.ceil(count / columns)
     inches = (max(size[0] * columns, 6), size[1] * rows + 0.8)
-    figure = Figure(figsize=inches, layout="constrained")
-    axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
+    figure = Figure(figsize=inches, layout=ConstrainedLayoutEngine(w_pad=0.1, h_pad=0.06))
+    axes = list(figure.subplots(rows, columns, squeeze=False).flat)
     for unused in axes[count:]:
         unused.remove()
     for ax in axes[:count]:

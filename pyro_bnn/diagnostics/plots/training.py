@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from ..blank import Blank
 from ..study import Study
-from .style import colour, fit_legend, panels
+from .style import colour, columns_for, fit_legend, limits, panels
 
 _TERMS = {
     "loss": "loss",
@@ -14,7 +14,7 @@ _TERMS = {
     "kl": "KL term",
     "validation": "validation log density",
 }
-_POINTS = 300
+_POINTS = 100
 
 
 def training(study: Study, table: pd.DataFrame) -> Figure:
@@ -32,19 +32,16 @@ def training(study: Study, table: pd.DataFrame) -> Figure:
     curves = {term: found for term, found in curves.items() if found}
     if not curves:
         raise Blank("no posterior has a training history")
-    figure, axes = panels(len(curves), 2 if len(curves) == 4 else 3, (3.8, 3.0))
+    figure, axes = panels(len(curves), columns_for(len(curves)), (3.8, 3.0))
     for ax, (term, found) in zip(axes, curves.items(), strict=True):
         for fit, curve in found.items():
             marker = "." if len(curve) < 30 else ""
             ax.plot(curve.index, curve, color=colour(study, fit), linewidth=1.2, marker=marker)
         # The first steps can be larger by orders of magnitude, and would flatten the rest.
-        late = pd.concat(curve.iloc[len(curve) // 20 :] for curve in found.values())
-        margin = 0.15 * (late.max() - late.min())
-        if margin > 0:
-            ax.set_ylim(late.min() - margin / 3, late.max() + margin)
+        ax.set_ylim(limits(curve.to_numpy()[len(curve) // 30 :] for curve in found.values()))
         ax.set(xlabel="step", title=_TERMS[term])
         ax.locator_params(axis="x", nbins=5)
-    figure.suptitle("Training (the first steps may lie off the scale)")
+    figure.suptitle("Training, averaged over windows (the first steps may lie off the scale)")
     fit_legend(figure, study, histories)
     return figure
 
