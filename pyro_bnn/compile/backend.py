@@ -66,6 +66,10 @@ def to_jax(tensor: Tensor) -> Array:
     return jnp.array(jax.dlpack.from_dlpack(tensor.detach().contiguous()), copy=True)
 
 
+def random_key(seed: int) -> Array:
+    return jax.random.key(seed, impl=os.environ.get("IMPL", "threefry2x32"))
+
+
 def to_torch(array: Array) -> Tensor:
     """A copy on the same device."""
     return torch.from_dlpack(array).clone()

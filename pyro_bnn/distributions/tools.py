@@ -39,16 +39,20 @@ def same_but_for_ones(a: torch.Size, b: torch.Size) -> bool:
     return [size for size in a if size != 1] == [size for size in b if size != 1]
 
 
-def element_support(support: constraints.Constraint) -> constraints.Constraint:
+def _element_support(support: constraints.Constraint) -> constraints.Constraint:
     """The constraint without its `independent` wrappers."""
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     return support
 
 
+def is_real(support: constraints.Constraint) -> bool:
+    return isinstance(_element_support(support), type(constraints.real))
+
+
 def is_positive(support: constraints.Constraint) -> bool:
     """Whether each element ranges over all positive numbers, as a scale does."""
-    support = element_support(support)
+    support = _element_support(support)
     bounded_below = isinstance(support, constraints.greater_than | constraints.greater_than_eq)
     bound = getattr(support, "lower_bound", None)
     return bounded_below and not isinstance(bound, Tensor) and bound == 0
@@ -64,7 +68,7 @@ def typical_value(distribution: Any) -> Tensor | None:
         draws = distribution.sample((15 if shape.numel() <= 10_000 else 1,))
     except NotImplementedError:  # An improper prior.
         return transform(torch.rand(transform.inverse_shape(shape)) - 0.5)
-    if element_support(support) is not constraints.real:
+    if not is_real(support):
         # A vague prior on a scale draws values that overflow.
         return transform(transform.inv(draws).nan_to_num().median(0).values.clamp(-5, 5))
     base = unwrap(distribution)[0]

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributions import constraints
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from ..distributions.tools import element_support, unwrap
+from ..distributions.tools import is_real, unwrap
 from ..model.description import Description
 from ..model.sites import Message, by_row, element_log_prob, is_deterministic, run
 
@@ -65,7 +64,7 @@ def local_sites(description: Description, min_fan_in: int) -> tuple[str, ...]:
     watched = {
         name: value
         for name, value in values.items()
-        if element_support(latents[name].support) is constraints.real
+        if is_real(latents[name].support)
         and name not in description.rows.site_axes
         and max(value.shape, default=0) >= min_fan_in
     }

@@ -9,9 +9,8 @@ import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
-from torch.distributions import constraints
 
-from ..distributions.tools import element_support, is_positive
+from ..distributions.tools import is_positive, is_real
 from ..model.description import Description
 from ..model.sites import Message
 from ..runtime import require_positive
@@ -93,7 +92,7 @@ class MeanField(Guide):
     def _draw_site(self, name: str) -> Tensor:
         loc, scale, support = self.loc(name), self.scale(name), self.sites[name].support
         # Named distributions, where there are any, let the KL divergence take its closed form.
-        if element_support(support) is constraints.real:
+        if is_real(support):
             return self.sample_site(name, dist.Normal(loc, scale))
         if is_positive(support):
             return self.sample_site(name, dist.LogNormal(loc, scale))

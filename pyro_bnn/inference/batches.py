@@ -94,7 +94,10 @@ def make_batches(dataset: Dataset, batch_size: int | None, seed: int) -> Batches
         if batch_size is not None:
             raise TypeError("a DataLoader has its own batch size, so batch_size must be left out")
         return Loaded(dataset, seed)
-    if batch_size is None or require_count("batch_size", batch_size) >= description.rows.count:
+    if batch_size is None:
+        return Batches(dataset)
+    rows = description.rows
+    if require_count("batch_size", batch_size) >= rows.count and rows.site_axes:
         return Batches(dataset)
     if description.obstacle is not None:
         raise ValueError(f"this model cannot be fitted in minibatches: {description.obstacle}")

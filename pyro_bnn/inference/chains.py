@@ -49,7 +49,7 @@ class _Chain:
             potential.function, settings._replace(draws=0), potential.device
         )
         with on_device(potential.device):
-            flat = to_jax(start.to(potential.device, settings.dtype))
+            flat = to_jax(start.to(potential.device, torch.float64))
             self.state = begin(flat, potential.constants, random_key(seed))
 
     def advance(self, count: int) -> dict[str, np.ndarray]:

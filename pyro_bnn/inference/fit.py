@@ -16,7 +16,7 @@ from ..posterior.base import Posterior
 from ..posterior.diagnostics import Diagnostics
 from ..posterior.variational import GuidePosterior
 from ..runtime import Pacer, progress_bar
-from .schedule import Schedule
+from .schedule import Schedule, shortest_search
 from .training import Engine, Training
 
 Values = dict[str, Tensor]
@@ -86,7 +86,7 @@ class Fit:
                 self.terms = [np.concatenate(self.terms)]
                 losses, score = self.terms[0][:, 0], self._validate()
                 overfitting = score is not None and self.best[0] < self.step // 2
-                schedule.review(losses, overfitting=overfitting)
+                schedule.review(losses, shortest=self._shortest_search(), overfitting=overfitting)
                 bar.total = schedule.steps
                 if callback is not None:
                     loss = float(losses[last:].mean())
@@ -94,6 +94,15 @@ class Fit:
                         schedule.converged = None
                         break
         return self._posterior(self.best[1] if self.validation else self.current)
+
+    def _shortest_search(self) -> int:
+        training = self.training
+        dataset = training.batches.dataset
+        if self.engine.name != "compiled" or dataset.loader is not None or self.validation:
+            return shortest_search(None)
+        rows = dataset.description.rows.count / training.batches.scale
+        size = sum(value.numel() for value in self.current.values())
+        return shortest_search(int((rows * training.particles + 50) * size))
 
     def _go_eager(self, error: CompileError) -> None:
         self.engine, self.reason = self.fall_back(error, self.current), str(error)

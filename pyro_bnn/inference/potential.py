@@ -66,7 +66,8 @@ class _Translated:
     dtype: torch.dtype
 
     def __call__(self, flat: Array, constants: list[Array]) -> Array:
-        return evaluate(self.graph, [flat], constants, floats=self.dtype)[0]
+        value = evaluate(self.graph, [flat], constants, floats=self.dtype)[0]
+        return value.astype(flat.dtype)
 
 
 class _InTorch:
@@ -82,10 +83,10 @@ class _InTorch:
 
         def forward(flat: Array) -> tuple[Array, Array]:
             # The callback's thread may have float64 turned off, so the numbers travel as bits.
-            bits = jax.lax.bitcast_convert_type(flat.astype(jnp.float64), jnp.uint32)
+            bits = jax.lax.bitcast_convert_type(flat, jnp.uint32)
             shape = jax.ShapeDtypeStruct((len(flat) + 1, 2), jnp.uint32)
             packed = jax.pure_callback(self._value_and_gradient, shape, bits)
-            both = jax.lax.bitcast_convert_type(packed, jnp.float64).astype(flat.dtype)
+            both = jax.lax.bitcast_convert_type(packed, jnp.float64)
             return both[0], both[1:]
 
         potential.defvjp(forward, lambda gradient, cotangent: (cotangent * gradient,))

@@ -5,13 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 WARMUP = 20
-MIN_SEARCH = 1000
 MAX_SEARCH = 25_000
 
 
 def default_lr(size: int) -> float:
     """Adam moves every parameter by about the rate, so a whole step's length grows as the root."""
     return float(np.clip(size**-0.5, 1e-3, 2e-2))
+
+
+def shortest_search(work: int | None) -> int:
+    """Steps of little `work`, in rows times weights, cost microseconds, and more of them quieten
+    the noise in the result. None stands for steps that pass through Python."""
+    return 1000 if work is None else int(np.clip(4e8 // work, 1000, 10_000))
 
 
 @dataclass
@@ -47,10 +52,10 @@ class Schedule:
             return step + max(100, step // 10)
         return min(self.steps, step + max(1, self.steps // 25))
 
-    def review(self, losses: np.ndarray, *, overfitting: bool = False) -> None:
+    def review(self, losses: np.ndarray, *, shortest: int, overfitting: bool) -> None:
         """End the search if `losses`, one for each step so far, have levelled off."""
         step = len(losses)
-        if self.steps is not None or step < MIN_SEARCH:
+        if self.steps is not None or step < shortest:
             return
         quarter = step // 4
         gain = losses[-2 * quarter : -quarter].mean() - losses[-quarter:].mean()

@@ -43,6 +43,9 @@ class Site:
     def is_continuous(self) -> bool:
         return not self.support.is_discrete
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Site":
+        return self  # It never changes, and may be as large as the network.
+
 
 @dataclass(frozen=True)
 class Description:

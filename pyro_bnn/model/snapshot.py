@@ -5,14 +5,17 @@ import weakref
 from typing import Any
 
 from pyro.infer.autoguide import AutoGuide
+from pyro.poutine import Trace
+from pyro.poutine.guide import GuideMessenger
 from torch import Tensor, nn
 
 
 def snapshot(*programs: Any) -> tuple[Any, ...]:
     """Copy each module, or method of one, keeping what they share shared. Functions stay as they are.
 
-    Copying an autoguide makes Pyro cut both the copy and the original from their model, and torch
-    refuses to copy a computed tensor, such as that of `weight_norm`; this mends both.
+    Copying an autoguide makes Pyro cut both the copy and the original from their model, a copied
+    messenger guide cannot be copied again, and torch refuses to copy a computed tensor, such as
+    that of `weight_norm`. This mends all three.
     """
     owners = [getattr(program, "__self__", program) for program in programs]
     modules = [m for owner in owners if isinstance(owner, nn.Module) for m in owner.modules()]
@@ -36,4 +39,7 @@ def snapshot(*programs: Any) -> tuple[Any, ...]:
         twin = memo[id(guide)]
         twin._model = (memo.get(id(model), model),)
         twin.master = master and weakref.ref(memo.get(id(master()), master()))
+    for module in modules:
+        if isinstance(module, GuideMessenger):
+            memo[id(module)].trace = Trace()
     return copies

@@ -201,10 +201,22 @@ class Posterior(ABC):
     def free_energy(
         self, *, draws: int | None = None, seed: int | None = None, progress: bool | None = None
     ) -> Estimate:
-        """For a guide, the negative ELBO on all rows: an upper bound on the negative log evidence."""
-        ratios = self.free_energy_terms(draws=draws, seed=resolve_seed(seed), progress=progress)
-        estimates = [Estimate.of_mean(each, is_bound=True) for each in ratios]
-        return min(estimates, key=lambda estimate: np.nan_to_num(estimate.stderr, nan=np.inf))
+        """For a guide, the negative ELBO on all rows: an upper bound on -log evidence.
+
+        By default a small model gets more draws, up to 10,000, until the error is 0.03 nat.
+        """
+        seed = resolve_seed(seed)
+
+        def estimate(count: int) -> Estimate:
+            terms = self.free_energy_terms(draws=count, seed=seed, progress=progress)
+            estimates = [Estimate.of_mean(each, is_bound=True) for each in terms]
+            return min(estimates, key=lambda each: np.nan_to_num(each.stderr, nan=np.inf))
+
+        count = self._count(draws)
+        first = estimate(count)
+        affordable = min(10_000, 10**9 // (self._size * self.dataset.description.rows.count))
+        wanted = min(count * (first.stderr / 0.03) ** 2, affordable)
+        return estimate(int(wanted)) if draws is None and wanted > 2 * count else first
 
     def free_energy_terms(
         self, *, draws: int | None = None, seed: int, progress: bool | None = False

@@ -36,8 +36,9 @@ def to_arviz(posterior: "Posterior", count: int, seed: int) -> xr.DataTree:
         if not is_prior:
             drawn["log_likelihood"] = _log_likelihood(posterior, count, seed)
             dims["log_likelihood"] = {
-                name: [site_dims[name][axis]] for name, axis in description.scored_axes.items()
-            }
+                name: site_dims[name][: value.dim() - 1]
+                for name, value in drawn["log_likelihood"].items()
+            } | {name: [site_dims[name][axis]] for name, axis in description.scored_axes.items()}
             fixed["observed_data"] = _observed(posterior)
     drawn["sample_stats"] = posterior._sample_stats(count, seed)
     drawn = {g: {n: posterior.by_chain(v) for n, v in found.items()} for g, found in drawn.items()}

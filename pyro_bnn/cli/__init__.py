@@ -1,0 +1,81 @@
+"""The `pyro-bnn` command. It imports torch only once a job starts, so that help is instant."""
+
+from pathlib import Path
+
+import click
+
+METHODS = ("mean-field", "full-covariance", "low-rank", "nuts")
+_COUNT = click.IntRange(min=1)
+
+
+@click.group()
+@click.version_option(package_name="pyro-bnn")
+def main() -> None:
+    """Bayesian neural networks in Pyro."""
+
+
+@main.command()
+@click.argument("source")
+@click.option("--target", metavar="COLUMN", help="The column to predict, for a CSV file.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, writable=True, path_type=Path),
+    help="A folder for the table and the plots.",
+)
+@click.option(
+    "--method",
+    "methods",
+    type=click.Choice(METHODS),
+    multiple=True,
+    help="A method to fit; repeat for more. By default those that suit the model's size.",
+)
+@click.option("--rows", type=_COUNT, help="Rows to simulate from a problem.  [default: 1000]")
+@click.option(
+    "--task",
+    type=click.Choice(["regression", "classes"]),
+    help="For a CSV file. By default text, or at most ten whole numbers, are classes.",
+)
+@click.option(
+    "--drop", metavar="COLUMN", multiple=True, help="A column of a CSV file to leave out."
+)
+@click.option("--hidden", type=_COUNT, help="Hidden units for a CSV file.  [default: 50]")
+@click.option("--draws", type=_COUNT, help="NUTS's draws a chain, and its steps of warm-up.")
+@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
+def compare(
+    source: str,
+    target: str | None,
+    out: Path | None,
+    methods: tuple[str, ...],
+    rows: int | None,
+    task: str | None,
+    drop: tuple[str, ...],
+    hidden: int | None,
+    draws: int | None,
+    seed: int,
+) -> None:
+    """Fit guides and NUTS to SOURCE, and compare them.
+
+    SOURCE is a built-in problem (tanh, tanh_zero), a CSV file, or a Python file that defines a
+    `problem`.
+    """
+    from .jobs import problem_job, table_job
+    from .methods import run_comparison
+
+    if Path(source).is_file() and Path(source).suffix != ".py":
+        if rows is not None:
+            raise click.UsageError("--rows is for a simulated problem, not a CSV file")
+        job = table_job(Path(source), target, task, drop, hidden or 50, seed)
+    else:
+        job = problem_job(source, rows or 1000, seed)
+        if target or task or drop or hidden:
+            raise click.UsageError("--target, --task, --drop and --hidden are for a CSV file")
+    try:
+        if out is not None:  # Fail before the fits, not after them.
+            out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise click.ClickException(f"cannot make the folder {out}: {error.strerror}") from None
+    comparison = run_comparison(job, methods, draws, seed)
+    click.echo(comparison)
+    if out is not None:
+        comparison.save(out)
+        click.echo(f"\nWrote the table and the plots to {out}", err=True)
