@@ -94,7 +94,10 @@ class Fit:
     def targets(self) -> dict[str, np.ndarray]:
         """The value of each observed site at the rows that are predicted."""
         if self.dataset is not None or self.test is None or isinstance(self.test[0], DataLoader):
-            return observed_values(self.rows, self.posterior.parameters)
+            values = observed_values(self.rows, self.posterior.parameters)
+            # A prior made without `y` may take a site that the test rows observe for a latent.
+            own = observed_axes(self.posterior.dataset)
+            return {site: value for site, value in values.items() if site in own}
         x, y = self.test
         if isinstance(y, Mapping) and len(y) > 1:
             return {name: to_numpy(value) for name, value in y.items()}
@@ -103,8 +106,10 @@ class Fit:
             return {self.posterior.predict(x, draws=1, seed=self.seed).site: to_numpy(value)}
 
     def predict(self, site: str, draws: int | None) -> Prediction:
+        if site not in self.targets and self.dataset is None:
+            raise Blank("without data=(x, y), the keys of y must be the names of the sites")
         if site not in self.targets:
-            raise Blank(f"the model does not observe {site!r}")
+            raise Blank(f"it does not observe {site!r}")
         if self.test is None:
             evaluation = self.posterior.evaluation(draws=draws, seed=self.seed)
             return Prediction(evaluation, site, lambda _: evaluation)
@@ -138,6 +143,7 @@ class Fit:
             target=self.by_row(site, target),
             pit=self.by_row(site, pit),
             is_classes=prediction.is_classes,
+            effective_draws=min([prediction.draws, *self.diagnostics.ess.values()]),
         )
 
     def require_test(self) -> tuple[Any, Any]:

@@ -17,6 +17,7 @@ class Output:
     pit: np.ndarray
     """The predictive probability below the target; of no use for classes."""
     is_classes: bool
+    effective_draws: float
 
     @property
     def scored(self) -> np.ndarray:

@@ -54,7 +54,8 @@ def distance(output: Output, reference: Output) -> Estimate:
     """The 2-Wasserstein distance between the means' Gaussian marginals, in reference spreads.
 
     Its square is `sum((m - m_ref)² + (s - s_ref)²) / sum(s_ref²)` over rows, averaged over
-    outputs, each of which has its own unit. Class probabilities share one.
+    outputs, each of which has its own unit. Class probabilities share one. The error adds to that
+    over rows the Monte Carlo error at its worst, where all rows move together.
     """
     if output.mean.size != reference.mean.size:
         raise Blank("its predictions differ in shape from the reference's")
@@ -70,7 +71,10 @@ def distance(output: Output, reference: Output) -> Estimate:
     squares, variances = squares[:, varied], variances[:, varied]
     ratios = squares.mean(0) / variances.mean(0)
     residuals = ((squares - ratios * variances) / variances.mean(0)).mean(1)
-    return _root(Estimate(ratios.mean(), Estimate.of_mean(residuals).stderr))
+    value, over_rows, _ = _root(Estimate(ratios.mean(), Estimate.of_mean(residuals).stderr))
+    own = float(np.mean(spread**2) / np.mean(width**2)) / output.effective_draws
+    over_draws = math.sqrt(own + (1 + value**2 / 2) / reference.effective_draws)
+    return Estimate(value, 0.0 if output is reference else math.hypot(over_rows, over_draws))
 
 
 def importance_bound(log_ratios: np.ndarray) -> Estimate:

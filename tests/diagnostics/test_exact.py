@@ -91,6 +91,17 @@ def test_distance_and_site_errors_see_both_mean_and_spread(make_linear, held_out
     )
 
 
+def test_the_error_of_the_distance_is_its_spread_between_runs(make_linear):
+    linear = make_linear(columns=1, test_rows=20)
+    rows = []
+    for _ in range(40):
+        moved = {"w": linear.draws(50)["w"] + 2 * linear.covariance[0].sqrt()}
+        posteriors = {"moved": bnn.from_draws(linear.model, moved), "exact": linear.exact(50)}
+        rows.append(table(posteriors, test=linear.test, reference="exact").loc["moved"])
+    spread = np.std([row.distance for row in rows])
+    assert np.mean([row.distance_se for row in rows]) == pytest.approx(spread, rel=0.3)
+
+
 def test_truth_gives_normalised_free_energy_and_generalisation_error(linear):
     truth = bnn.singular.Problem(linear.model, print, true_log_prob=linear.true_log_prob)
     row = table({"exact": linear.guide()}, test=linear.test, truth=truth).loc["exact"]

@@ -106,6 +106,18 @@ def test_each_observed_site_gets_its_own_columns(two_sites):
     assert row["distance[h]"] == row["distance[s]"] == 0
 
 
+def test_posteriors_that_cannot_place_a_site_leave_it_blank(two_sites):
+    posteriors = {
+        "fit": two_sites.posterior,
+        "no data": bnn.from_draws(two_sites.model, two_sites.draws),
+        "prior": bnn.prior(two_sites.model, two_sites.data[0]),
+    }
+    report = bnn.compare(posteriors, test=two_sites.test, seed=0)
+    assert "keys of y" in report.notes["no data"]["rmse[h]"]
+    assert report.notes["prior"]["rmse[h]"] == "it does not observe 'h'"
+    assert report.table.test_log_density["no data"] == report.table.test_log_density["fit"]
+
+
 def test_loaders_and_arrays_give_the_table_of_tensors(linear):
     def loader(pair):
         return DataLoader(TensorDataset(*pair), batch_size=32, shuffle=True)

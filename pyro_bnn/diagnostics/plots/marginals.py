@@ -59,7 +59,8 @@ def pairs(study: Study, table: pd.DataFrame) -> Figure:
     chosen = [[labels[i] for i in neighbours[index]] for index in some(len(neighbours), _PAIRS)]
     beneath = [fit for fit in found if fit is study.reference]
     fits = [fit for fit in found if fit not in beneath] or beneath
-    figure, axes = panels(len(fits) * len(chosen), len(chosen), (2.8, 2.4))
+    columns = len(chosen) if len(chosen) > 1 else columns_for(len(fits))
+    figure, axes = panels(len(fits) * len(chosen), columns, (2.8, 2.4))
     remaining = iter(axes)
     for fit in fits:
         for (x, y), ax in zip(chosen, remaining, strict=False):
@@ -74,7 +75,7 @@ def pairs(study: Study, table: pd.DataFrame) -> Figure:
             ax.locator_params(nbins=4)
             if not fit.is_prior:
                 ax.set(xlim=_range(found, x), ylim=_range(found, y))
-    figure.suptitle(_heading(study, "Pairs of draws, a row for each fit"))
+    figure.suptitle(_heading(study, "Pairs of draws, fit by fit"))
     fit_legend(figure, study, found)
     return figure
 

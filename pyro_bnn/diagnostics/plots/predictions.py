@@ -114,7 +114,7 @@ def _against_observed(ax: Axes, fit: Fit, site: str, element: int, shade: str) -
     ax.plot(target[~inside], mean[~inside], "x", color=WARNING, markersize=3.5)
     ax.axline((0, 0), slope=1, **GUIDE_LINE)
     left, right = limits([target])
-    bottom, top = limits([target, mean], tail=0.01)
+    bottom, top = limits([target, mean])
     ax.set(xlim=(left, right), ylim=(bottom - (right - left) / 6, top + (right - left) / 6))
 
 

@@ -45,7 +45,7 @@ def traces(study: Study, table: pd.DataFrame) -> Figure:
             trace.set_ylabel(literal(label, 17))
             _ranks(ranks, each, shades)
         title(left[0], fit)
-        right[0].set_title("ranks: level where chains mix")
+        right[0].set_title("ranks (flat if the chains mix)")
         left[-1].set_xlabel("draw (thinned if there are many)")
         halves = "each half of the chain" if fit.posterior.chains == 1 else "each chain"
         right[-1].set_xlabel(f"rank among all draws, for {halves}")
