@@ -1,28 +1,37 @@
-"""pyro-bnn at its defaults, through its public calls. A step's time includes each call's set-up."""
+"""pyro-bnn at its defaults, through its public calls."""
+
+import time
+from functools import partial
 
 import torch
 
 import pyro_bnn as bnn
 import pyro_bnn.inference.compiled_engine
 import pyro_bnn.inference.convergence
-import pyro_bnn.inference.potential  # noqa: F401
+import pyro_bnn.inference.potential
 
 from . import work
 
 MODEL, SVI, NUTS = bnn.singular.tanh(work.HIDDEN).model, bnn.svi, bnn.nuts
 
 
-def _fit(steps, particles=1):
-    guide = bnn.guides.MeanField(MODEL)
-    return SVI(MODEL, guide, *work.tanh_data(), steps=steps, particles=particles, seed=0)
+def _fit(**options):
+    return SVI(MODEL, bnn.guides.MeanField(MODEL), *work.tanh_data(), seed=0, **options)
+
+
+def _step_seconds(fit):
+    """The mean time of a step between the first callback, after compiling, and the last."""
+    calls = []
+    fit(callback=lambda progress: calls.append((progress.step, time.perf_counter())))
+    return (calls[-1][1] - calls[0][1]) / (calls[-1][0] - calls[0][0])
 
 
 def tanh_step(particles):
-    return work.step_seconds(lambda steps: _fit(steps, particles), 100_000 // particles)
+    return _step_seconds(partial(_fit, steps=200_000 // particles, particles=particles))
 
 
 def tanh_fit():
-    return work.timed(lambda: _fit(work.FIT_STEPS))[0]
+    return work.timed(lambda: _fit(steps=work.FIT_STEPS))[0]
 
 
 def tanh_nuts(seed):
@@ -36,6 +45,4 @@ def mlp_step():
     torch.manual_seed(0)
     model, (x, y) = bnn.BNN(work.mlp(), bnn.likelihoods.Categorical()), work.image_data()
     guide = bnn.guides.MeanField(model)
-    return work.step_seconds(
-        lambda steps: SVI(model, guide, x, y, steps=steps, batch_size=work.BATCH, seed=0), 2000
-    )
+    return _step_seconds(partial(SVI, model, guide, x, y, steps=3000, batch_size=work.BATCH))

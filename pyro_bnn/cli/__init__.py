@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 METHODS = ("mean-field", "full-covariance", "low-rank", "nuts")
+HIDDEN = 50
 _COUNT = click.IntRange(min=1)
 
 
@@ -38,7 +39,7 @@ def main() -> None:
 @click.option(
     "--drop", metavar="COLUMN", multiple=True, help="A column of a CSV file to leave out."
 )
-@click.option("--hidden", type=_COUNT, help="Hidden units for a CSV file.  [default: 50]")
+@click.option("--hidden", type=_COUNT, help=f"Hidden units for a CSV file.  [default: {HIDDEN}]")
 @click.option("--draws", type=_COUNT, help="NUTS's draws a chain, and its steps of warm-up.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
 def compare(
@@ -64,7 +65,7 @@ def compare(
     if Path(source).is_file() and Path(source).suffix != ".py":
         if rows is not None:
             raise click.UsageError("--rows is for a simulated problem, not a CSV file")
-        job = table_job(Path(source), target, task, drop, hidden or 50, seed)
+        job = table_job(Path(source), target, task, drop, hidden or HIDDEN, seed)
     else:
         job = problem_job(source, rows or 1000, seed)
         if target or task or drop or hidden:

@@ -16,7 +16,11 @@ from torch import Tensor
 from .graph import CompileError
 
 # Hints, measured on networks of 30 to 500,000 weights. A release of XLA may drop any of them.
-CPU_HINTS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+CPU_HINTS: dict[str, Any] = {
+    "xla_cpu_prefer_vector_width": 512,
+    # The kernel library is quick at products, but slower than XLA's own code at sums.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
 # For programs that run once, where compiling is all of the cost.
 CPU_QUICK_HINTS: dict[str, Any] = {"xla_backend_optimization_level": 0}
 
@@ -64,10 +68,6 @@ def jax_dtype(dtype: torch.dtype, floats: torch.dtype | None = None) -> np.dtype
 def to_jax(tensor: Tensor) -> Array:
     """A copy on the same device, which compiled code may overwrite."""
     return jnp.array(jax.dlpack.from_dlpack(tensor.detach().contiguous()), copy=True)
-
-
-def random_key(seed: int) -> Array:
-    return jax.random.key(seed, impl=os.environ.get("IMPL", "threefry2x32"))
 
 
 def to_torch(array: Array) -> Tensor:

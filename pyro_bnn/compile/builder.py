@@ -39,12 +39,24 @@ class Builder:
 
     def add_call(self, node: Node, results: Sequence[Tensor | None]) -> list[Ref]:
         specs = tuple(None if result is None else Spec.of(result) for result in results)
-        index = self._append(node._replace(results=specs))
+        index = self._append(self._simplified(node)._replace(results=specs))
         if node.op in RANDOM:
             drawn = results[RANDOM[node.op].noise_part]
             assert drawn is not None
             self._noise[index] = drawn.detach().clone()
         return [Ref(index, part) for part in range(len(results))]
+
+    def _simplified(self, node: Node) -> Node:
+        """Take the log or the square of `exp(x)` from `x`, as for a scale that is learned by its log.
+
+        XLA would do so only after JAX has differentiated the long form.
+        """
+        if node.op == "log" or (node.op == "pow" and node.args[1] == 2):
+            source = self._nodes[node.args[0].node] if isinstance(node.args[0], Ref) else node
+            if source.op == "exp":
+                op = "alias" if node.op == "log" else "exp_squared"
+                return node._replace(op=op, args=source.args)
+        return node
 
     def add_constant(self, tensor: Tensor) -> Ref:
         if tensor.layout != torch.strided:

@@ -56,6 +56,7 @@ def evaluate(
                 drawn = noise[index].astype(like.dtype)
             else:
                 drawn = rule.draw(jax.random.fold_in(noise, index), like, *args, **kwargs)
+                drawn = jax.lax.optimization_barrier(drawn)  # Or XLA draws it again for each use.
             return rule.finish(drawn, *args, **kwargs)
         operator = OPERATORS[node.op]
         if operator.takes_like:

@@ -15,8 +15,9 @@ from jax import Array
 from numpyro.infer import NUTS
 from torch import Tensor
 
-from ..compile.backend import jit, on_device, random_key, to_jax
+from ..compile.backend import jit, on_device, to_jax
 from ..compile.function import CACHE_SIZE
+from ..compile.keys import random_key
 from ..posterior.vectorise import Tensors
 from ..runtime import Pacer, derive_seed, progress_bar
 

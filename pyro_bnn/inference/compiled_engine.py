@@ -13,9 +13,10 @@ from jax import Array
 from torch import Tensor
 
 from ..compile import CompileError
-from ..compile.backend import jit, on_device, random_key, to_jax, to_torch
+from ..compile.backend import jax_device, jit, on_device, to_jax, to_torch
 from ..compile.function import CACHE_SIZE, Compiled
 from ..compile.graph import Graph
+from ..compile.keys import random_key
 from ..compile.translate import evaluate
 from ..model.data import Data
 from .batches import Loaded, Shuffled
@@ -51,7 +52,9 @@ class CompiledEngine:
             self.capacity, self.width = min(self.capacity, 2**17 // batches.size + 1), batches.size
         with on_device(self.device):
             arrays = [to_jax(value) for value in values.values()]
-            self.state = arrays, _initial_state(self.optimizer, self.device)(arrays)
+            # The loop returns arrays that are tied to their device, and is compiled for that kind.
+            moments = _initial_state(self.optimizer)(arrays)
+            self.state = jax.device_put((arrays, moments), jax_device(self.device))
             self.data = [to_jax(data.tensors[name].to(self.device)) for name in self.inputs]
             self.key = random_key(training.seed)
         if isinstance(batches, Loaded):
@@ -142,7 +145,7 @@ def _require_faster(graph: Graph, device: torch.device) -> None:
 
 
 @lru_cache(CACHE_SIZE)
-def _initial_state(optimizer: Any, device: torch.device) -> Callable[..., Any]:
+def _initial_state(optimizer: Any) -> Callable[..., Any]:
     return jax.jit(optimizer.init)
 
 

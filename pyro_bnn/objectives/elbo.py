@@ -117,10 +117,17 @@ def _kl(guide: Any, prior: Any) -> Tensor | None:
         return None
     if guide.shape() != prior.shape() or q.event_shape != p.event_shape:
         return None
-    try:
-        return sum_rightmost(kl_divergence(q, p), prior.event_dim - len(p.event_shape))
-    except NotImplementedError:
-        return None
+    if type(q) is type(p) is dist.Normal:
+        # torch's form divides before its square and its log, which costs a large network two more
+        # passes over its weights.
+        distance = q.scale.square() + (q.loc - p.loc).square()
+        kl = distance * (0.5 / p.scale.square()) - q.scale.log() + (p.scale.log() - 0.5)
+    else:
+        try:
+            kl = kl_divergence(q, p)
+        except NotImplementedError:
+            return None
+    return sum_rightmost(kl, prior.event_dim - len(p.event_shape))
 
 
 class _DirichletFromGammas(pyro.poutine.messenger.Messenger):

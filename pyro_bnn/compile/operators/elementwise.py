@@ -27,6 +27,7 @@ operators(
     erfinv=special.erfinv,
     fmax=lambda x, y: jnp.where((x >= y) | jnp.isnan(y), x, y),
     fmin=lambda x, y: jnp.where((x <= y) | jnp.isnan(y), x, y),
+    exp_squared=lambda x: jnp.exp(2.0 * x),
     ge=jnp.greater_equal,
     gt=jnp.greater,
     igamma=special.gammainc,
