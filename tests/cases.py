@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import pyro
@@ -27,10 +28,7 @@ class Linear:
     @classmethod
     def simulate(cls, rows=60, inputs=3, noise=0.5, orthogonal=False):
         x = torch.randn(rows, inputs)
-        if orthogonal:
-            x = torch.linalg.qr(x)[0] * rows**0.5
-        else:
-            x = x + 0.8 * torch.randn(rows, 1)
+        x = torch.linalg.qr(x)[0] * rows**0.5 if orthogonal else x + 0.8 * torch.randn(rows, 1)
         return cls(x, x @ torch.linspace(-1, 1.5, inputs) + noise * torch.randn(rows), noise)
 
     def model(self, x, y=None):
@@ -77,7 +75,7 @@ class Linear:
 
 def mlp(*widths, activation=nn.Tanh):
     layers = []
-    for inputs, outputs in zip(widths, widths[1:], strict=False):
+    for inputs, outputs in pairwise(widths):
         layers += [nn.Linear(inputs, outputs), activation()]
     return nn.Sequential(*layers[:-1])
 

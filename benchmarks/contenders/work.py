@@ -1,6 +1,7 @@
 """The work that every contender is given, and how it is timed."""
 
 import time
+from itertools import pairwise
 
 import numpy as np
 
@@ -26,7 +27,7 @@ def image_data():
 def mlp(linear=None):
     from torch import nn
 
-    layers = [(linear or nn.Linear)(*pair) for pair in zip(WIDTHS, WIDTHS[1:], strict=False)]
+    layers = [(linear or nn.Linear)(*pair) for pair in pairwise(WIDTHS)]
     return nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
 
 

@@ -53,13 +53,15 @@ def read_table(path: Path, target: str | None, task: str | None, drop: Sequence[
 
 def _read_cells(path: Path) -> tuple[pd.DataFrame, str]:
     """The cells as text under the header, indexed by line, without empty rows and columns."""
+    lines = {}
     try:
         text = path.read_text(encoding="utf-8-sig")
         # The header is the one line that cannot hold a decimal comma.
         header = next((line for line in text.splitlines() if line.strip(',;\t|" ')), "")
         separator = max(",;\t|", key=header.count)
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        lines = {reader.line_num: [cell.strip() for cell in row] for row in reader}
+        for row in reader:
+            lines[reader.line_num] = [cell.strip() for cell in row]
     except (OSError, UnicodeDecodeError, csv.Error) as error:
         raise TableError(f"cannot read {path} as a UTF-8 CSV file: {error}") from None
     cells = pd.DataFrame(lines.values(), index=list(lines)).fillna("")

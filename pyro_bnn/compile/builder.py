@@ -47,7 +47,7 @@ class Builder:
         return [Ref(index, part) for part in range(len(results))]
 
     def _simplified(self, node: Node) -> Node:
-        """Take the log or the square of `exp(x)` from `x`, as for a scale that is learned by its log.
+        """Take the log or the square of `exp(x)` from `x`, as for a scale learned by its log.
 
         XLA would do so only after JAX has differentiated the long form.
         """

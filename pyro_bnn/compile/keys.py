@@ -56,4 +56,4 @@ _SPLITMIX = define_prng_impl(
 
 @jax.jit
 def random_key(seed: int) -> Array:
-    return jax.random.key(seed, impl=_SPLITMIX)  # type: ignore[arg-type]
+    return jax.random.key(seed, impl=_SPLITMIX)

@@ -1,6 +1,6 @@
 """The rows of each training step, and the factor that scales their likelihood up to all rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from itertools import count
 
 import numpy as np
@@ -66,7 +66,7 @@ class Loaded(Batches):
             batches = sum(1 for _ in dataset.batches(loader, 0))
         if not batches:
             raise ValueError("the DataLoader gives no batch, because it drops its only one")
-        if loader.batch_size is None or not hasattr(loader.sampler, "__len__"):
+        if loader.batch_size is None or not isinstance(loader.sampler, Sized):
             self.scale = float(batches)
         else:
             seen = batches * loader.batch_size if loader.drop_last else len(loader.sampler)

@@ -102,7 +102,10 @@ class Fit:
             return shortest_search(None)
         rows = dataset.description.rows.count / training.batches.scale
         size = sum(value.numel() for value in self.current.values())
-        return shortest_search(int((rows * training.particles + 50) * size))
+        # Updating a parameter costs about as much as using a weight on 50 rows.
+        return shortest_search(
+            int(rows * training.particles * dataset.description.size + 50 * size)
+        )
 
     def _go_eager(self, error: CompileError) -> None:
         self.engine, self.reason = self.fall_back(error, self.current), str(error)
@@ -166,7 +169,9 @@ class Fit:
         if training.optimizer is None:
             history["lr"] = self.lr * self.schedule.factors(0, self.step)
         if self.validation is not None:
-            history["validation"] = np.array([self.scores.get(s, np.nan) for s in history["step"]])
+            history["validation"] = np.array(
+                [self.scores.get(s + 1, np.nan) for s in range(self.step)]
+            )
         if problem is None and converged is False:
             problem = (
                 f"the loss was still falling after {self.schedule.search_end:,} steps; standardise "

@@ -60,7 +60,7 @@ def nuts(
         init: A posterior to draw each chain's start from, or values by site. By default each
             chain starts at its own point near the middle of the prior.
         sites: Further sites that must converge.
-        dtype: The precision of the log density, whatever the model's. Draws come back in the model's.
+        dtype: The precision of the log density. Draws come back in the model's own.
     """
     from .chains import Settings, run_chains  # These import JAX and ArviZ.
     from .convergence import judge

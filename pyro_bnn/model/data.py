@@ -25,7 +25,7 @@ class Data:
     """The keywords that came as `y`."""
 
     def call(self, program: Callable[..., Any]) -> Any:
-        bound = inspect.BoundArguments(self.signature, self.arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self.signature, self.arguments)
         return program(*bound.args, **bound.kwargs)
 
     @property
@@ -102,7 +102,7 @@ def copy_inputs(x: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """Arrays, dicts and tuples in place of their look-alikes, such as frames or lists of numbers."""
+    """Arrays, dicts and tuples in place of look-alikes, such as frames or lists of numbers."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list) and value:

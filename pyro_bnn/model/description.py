@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.overrides import TorchFunctionMode
 
-from ..distributions.tools import same_but_for_ones, typical_value
+from ..distributions.tools import same_but_for_ones, typical_value, unwrap
 from .bnn import BNN
 from .data import Data
 from .rows import Rows, find_rows
@@ -35,6 +35,10 @@ class Site:
     """A value from the middle of the prior. It has the site's shape, type and device."""
     start: Tensor
     """Where to start a fit: a network's own weights, or else `typical`."""
+    has_value: bool
+    """Whether the data give it a value. In a prediction an observed site has none."""
+    family: type
+    """The class of each element's distribution, for an observed site."""
     support: constraints.Constraint
     event_dim: int
     plates: tuple[Any, ...]
@@ -109,6 +113,11 @@ class Description:
     def require_targets(self) -> None:
         if not self.of_kind("observed", "factor"):
             raise ValueError("no site of the model is observed: pass the targets as y")
+
+    def require_values(self, names: Collection[str]) -> None:
+        for name in names:
+            if name not in self.sites or not self.sites[name].has_value:
+                raise ValueError(f"y holds no value for the site {name!r}")
 
     def require_sites(self, names: Collection[str]) -> None:
         for name in names:
@@ -263,7 +272,11 @@ def _site(msg: Message, kind: Kind) -> Site:
     if start is not typical and not (start.shape == typical.shape and support.check(start).all()):
         start = typical
     plates = tuple(frame for frame in msg["cond_indep_stack"] if frame.vectorized)
-    return Site(msg["name"], kind, typical, start, support, msg["fn"].event_dim, plates)
+    family = type(unwrap(msg["fn"])[0]) if kind == "observed" else object
+    event_dim = msg["fn"].event_dim
+    return Site(
+        msg["name"], kind, typical, start, msg["is_observed"], family, support, event_dim, plates
+    )
 
 
 class _Shapes(TorchFunctionMode):

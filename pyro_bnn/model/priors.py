@@ -106,8 +106,9 @@ class ScaleMixture(Prior):
 
     def distribution(self, weight: Weight) -> Any:
         wide = self.wide or weight.fan_in**-0.5
+        narrow = self.narrow or wide / 10
         return NormalScaleMixture(
-            *map(weight.number, (self.weight, wide, self.narrow or wide / 10))
+            weight.number(self.weight), weight.number(wide), weight.number(narrow)
         )
 
 

@@ -89,8 +89,7 @@ def _row_options(msg: Message, known: int | None) -> dict[int, int]:
     batch = len(shape) - len(msg["fn"].event_shape)
     axes = [0] if len(shape) > len(distribution.event_shape) else []
     axes += [batch + frame.dim for frame in msg["cond_indep_stack"] if frame.vectorized]
-    plated = len(axes) > 1
-    return {shape[axis]: axis for axis in axes if not (plated and shape[axis] == 1 and axis == 0)}
+    return {shape[axis]: axis for axis in axes}
 
 
 def _subsets(axes: dict[str, int]) -> Iterator[dict[str, int]]:

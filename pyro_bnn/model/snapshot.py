@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 def snapshot(*programs: Any) -> tuple[Any, ...]:
-    """Copy each module, or method of one, keeping what they share shared. Functions stay as they are.
+    """Copy each module, or method of one, keeping shared parts shared. Functions are not copied.
 
     Copying an autoguide makes Pyro cut both the copy and the original from their model, a copied
     messenger guide cannot be copied again, and torch refuses to copy a computed tensor, such as

@@ -225,7 +225,7 @@ class Posterior(ABC):
         raise ValueError("draws alone have no density, so they give no free energy")
 
     def to_arviz(self, *, draws: int | None = None, seed: int | None = None) -> "xr.DataTree":
-        """The draws, data, log likelihood, prior and posterior predictive, and sampler statistics."""
+        """The draws, data, log likelihood, both predictives, and sampler statistics."""
         from .export import to_arviz
 
         if draws is None:  # The tree holds every draw, so a large network gets fewer.

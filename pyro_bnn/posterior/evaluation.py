@@ -46,13 +46,16 @@ class Evaluation:
     new_rows: bool
     """Whether the rows are other than those fitted, so their own latents follow the prior."""
     progress: bool | None = False
+    copies: int = 1
+    """How many values `read` makes of each element of a site."""
 
     def blocks(self, read: Read, row_cost: int = 0) -> Iterator[Iterator[Tensors]]:
         """For each block of rows, `read` over chunks of draws. A row keeps `row_cost` elements."""
         description = self.dataset.description
         whole = bool(description.row_latents) and not self.new_rows
+        cost = max(row_cost, description.row_cost * self.copies)
         with progress_bar("predict", self.count * description.rows.count, self.progress) as bar:
-            for index, block in enumerate(self.dataset.blocks(row_cost, whole=whole)):
+            for index, block in enumerate(self.dataset.blocks(cost, whole=whole)):
                 yield self._over_draws(read, block, derive_seed(self.seed, 1, index), bar.update)
 
     def collect(self, read: Read, axes: Mapping[str, int]) -> Tensors:
@@ -65,7 +68,7 @@ class Evaluation:
     ) -> Iterator[Tensors]:
         description = self.dataset.description
         rows = description.count_rows(block)
-        size = max(1, BLOCK_ELEMENTS // (rows * description.row_cost))
+        size = max(1, BLOCK_ELEMENTS // (rows * description.row_cost * self.copies))
         redrawn = description.row_latents if self.new_rows else []
         done = 0
         for chunk in self.chunks():

@@ -11,8 +11,8 @@ from ..model.sites import Message
 from .vectorise import Tensors
 
 # Where a distribution has no closed form for something, this many values a draw stand in.
-_STAND_INS = 64
-_MANY_CLASSES = distributions.Categorical | distributions.OneHotCategorical
+STAND_INS = 64
+MANY_CLASSES = distributions.Categorical | distributions.OneHotCategorical
 
 
 def distribution_of(msg: Message) -> Any:
@@ -28,7 +28,7 @@ def mean_of(msg: Message, site: Site | None = None) -> Tensor:
     if site is not None and site.kind != "observed":
         return msg["value"] * 1.0
     distribution = distribution_of(msg)
-    if isinstance(distribution, _MANY_CLASSES):
+    if isinstance(distribution, MANY_CLASSES):
         return distribution.probs
     try:
         return distribution.mean
@@ -37,15 +37,14 @@ def mean_of(msg: Message, site: Site | None = None) -> Tensor:
 
 
 def moments_of(msg: Message, site: Site) -> Tensors:
-    """`mean` and `variance`; for classes also `entropy`, under a key that tells their kind."""
+    """`mean` and `variance`; for classes also `entropy`."""
     mean = mean_of(msg, site)
     if site.kind != "observed":
         return {"mean": mean, "variance": torch.zeros_like(mean)}
     distribution = distribution_of(msg)
-    if isinstance(distribution, _MANY_CLASSES | distributions.Bernoulli):
+    if isinstance(distribution, MANY_CLASSES | distributions.Bernoulli):
         binary = isinstance(distribution, distributions.Bernoulli)
-        key = "binary_entropy" if binary else "entropy"
-        return {"mean": mean, "variance": mean * (1 - mean), key: entropy(mean, binary)}
+        return {"mean": mean, "variance": mean * (1 - mean), "entropy": entropy(mean, binary)}
     try:
         return {"mean": mean, "variance": distribution.variance}
     except NotImplementedError:
@@ -70,4 +69,4 @@ def rank_of(msg: Message) -> Tensors:
 
 def _stand_ins(distribution: Any) -> Tensor:
     draw = distribution.rsample if distribution.has_rsample else distribution.sample
-    return draw((_STAND_INS,)) * 1.0
+    return draw((STAND_INS,)) * 1.0

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ..distributions.tools import unwrap
 from ..model.sites import Message, by_row, element_log_prob
 from ..runtime import seeded
 from .evaluation import Evaluation, Read, concatenate
-from .outputs import distribution_of, entropy, mean_of, moments_of, rank_of
+from .outputs import MANY_CLASSES, STAND_INS, distribution_of, entropy, mean_of, moments_of, rank_of
 from .quantiles import normal_mixture_quantile, sample_quantiles
 from .vectorise import Tensors
 
@@ -64,7 +65,7 @@ class Prediction:
         """The central interval for a new observation, noise included."""
         if self._site.kind != "observed":
             return self.function_interval(prob)
-        if "entropy" in self._moments:
+        if self.is_classes and not self.is_binary:
             raise ValueError(
                 "classes have no order, so no interval; use probs or function_interval"
             )
@@ -73,20 +74,22 @@ class Prediction:
 
         def read(sites: dict[str, Message]) -> Tensors:
             distribution = distribution_of(sites[self.site])
-            if isinstance(distribution, torch.distributions.Normal):
+            if self._is_normal:
                 return {"loc": distribution.loc, "scale": distribution.scale}
             return {"samples": distribution.sample((repeats,))}
 
         def quantiles(chunks: Iterator[Tensors]) -> Tensors:
             found = concatenate(chunks)
-            if "loc" in found:
+            if self._is_normal:
                 ends = [normal_mixture_quantile(found["loc"], found["scale"], p) for p in levels]
             else:
                 discrete = not self._site.is_continuous
                 ends = sample_quantiles(found["samples"].flatten(0, 1), levels, discrete=discrete)
             return dict(zip(("low", "high"), ends, strict=True))
 
-        ends = self._reduce(read, quantiles, kept=self.draws)
+        evaluation = replace(self._evaluation, copies=repeats)
+        kept = self.draws * (1 if self._is_normal else repeats)
+        ends = self._reduce(read, quantiles, kept=kept, evaluation=evaluation)
         return ends["low"], ends["high"]
 
     def function_interval(self, prob: float = 0.9) -> tuple[Tensor, Tensor]:
@@ -113,23 +116,24 @@ class Prediction:
 
         def read(sites: dict[str, Message]) -> Tensors:
             msg = sites[self.site]
-            mask, rank = unwrap(msg["fn"], msg["mask"])[1], rank_of(msg)
-            if mask is not None and mask.dim() <= rank["at"].dim():
+            (distribution, mask), rank = unwrap(msg["fn"], msg["mask"]), rank_of(msg)
+            if mask is not None:
+                mask = mask.reshape(mask.shape + (1,) * len(distribution.event_shape))
                 rank["below"] = torch.where(mask, rank["below"], torch.nan)
             return rank
 
-        rank = self._reduce(read, _averages, evaluation=evaluation)
+        rank = self._reduce(read, _averages, evaluation=replace(evaluation, copies=STAND_INS))
         with seeded(evaluation.seed):
             return rank["below"] + rank["at"] * torch.rand_like(rank["at"])
 
     @property
     def is_classes(self) -> bool:
         """Whether the site is categorical or Bernoulli."""
-        return "entropy" in self._moments or self.is_binary
+        return self.is_binary or issubclass(self._site.family, MANY_CLASSES)
 
     @property
     def is_binary(self) -> bool:
-        return "binary_entropy" in self._moments
+        return issubclass(self._site.family, torch.distributions.Bernoulli)
 
     @property
     def probs(self) -> Tensor:
@@ -147,7 +151,7 @@ class Prediction:
     def mutual_information(self) -> Tensor:
         """The part of `entropy` that comes from the weights."""
         total = self.entropy
-        return (total - self._moments["binary_entropy" if self.is_binary else "entropy"]).relu()
+        return (total - self._moments["entropy"]).relu()
 
     def covariances(self) -> tuple[Tensor, Tensor]:
         """The aleatoric and the epistemic covariance between classes (Kwon et al., 2020).
@@ -180,13 +184,19 @@ class Prediction:
         probs = self.probs
         return (torch.maximum(probs, 1 - probs) if self.is_binary else probs.amax(-1)) < threshold
 
+    @property
+    def _is_normal(self) -> bool:
+        return issubclass(self._site.family, torch.distributions.Normal)
+
     def _read_mean(self, sites: dict[str, Message]) -> Tensors:
         return {"mean": mean_of(sites[self.site], self._site)}
 
     def _scored(self, y: Any) -> Evaluation:
         if self._site.kind != "observed":
             raise ValueError(f"the site {self.site!r} is {self._site.kind}, so it has no density")
-        return self._with_targets(y)
+        evaluation = self._with_targets(y)
+        evaluation.dataset.description.require_values([self.site])
+        return evaluation
 
     def _reduce(
         self,
@@ -211,9 +221,7 @@ def log_predictive(
     """The log of the mean, over draws, of each row's joint density at the sites `names`."""
     description = evaluation.dataset.description
     axes = description.rows.site_axes
-    for name in names:
-        if name not in description.of_kind("observed", "factor"):
-            raise ValueError(f"y holds no value for the site {name!r}")
+    description.require_values(names)
 
     def read(sites: dict[str, Message]) -> Tensors:
         elements = [element_log_prob(sites[name]) for name in names]
@@ -251,7 +259,7 @@ def _averages(chunks: Iterator[Tensors]) -> Tensors:
 
 
 def _moments(chunks: Iterator[Tensors]) -> Tensors:
-    """The averages, and the variance of the mean, measured from the first chunk's to keep digits."""
+    """The averages, and the variance of the mean, centred on the first chunk to keep digits."""
 
     def centred() -> Iterator[Tensors]:
         origin = None

@@ -117,7 +117,7 @@ def test_it_starts_from_a_networks_weights():
         guide = MeanField(model, init_scale=1e-5, init_loc=init_loc)
         prediction = quick_fit(model, x, x[:, 0], guide, steps=1, lr=1e-9).predict(x, draws=9)
         torch.testing.assert_close(prediction.mean, expected(x).detach(), atol=1e-4, rtol=0)
-    with pytest.raises(ValueError, match="no site '0.wieght'"):
+    with pytest.raises(ValueError, match=r"no site '0\.wieght'"):
         quick_fit(model, x, x[:, 0], MeanField(model, init_loc={"0.wieght": 0.0}))
 
 

@@ -155,7 +155,8 @@ after = state()
 assert after[0] == before[0] and after[2:] == before[2:]
 assert all(after[1][name] == value for name, value in before[1].items())
 print(len(fit.sample(800)["w"].reshape(4, -1).unique(dim=0)), jax.numpy.ones(1).dtype)
-loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(case.x, case.y), 20, num_workers=2)
+rows = torch.utils.data.TensorDataset(case.x, case.y)
+loader = torch.utils.data.DataLoader(rows, 20, num_workers=2)
 print(len(bnn.svi(case.model, bnn.guides.MeanField(case.model), loader, steps=12).history))
 """
     assert run_python(code).split() == ["4", "float32", "12"]

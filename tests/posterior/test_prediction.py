@@ -168,6 +168,26 @@ def test_site_picks_a_deterministic_site_and_is_needed_among_several():
         hidden.log_prob(x)
 
 
+def test_a_missing_target_is_refused_and_one_row_is_scored():
+    case = Linear.simulate()
+    fit = bnn.from_draws(case.model, {"w": torch.ones(1, 3)})
+    expected = dist.Normal(case.x[:1].sum(1), 0.5).log_prob(case.y[:1])
+    torch.testing.assert_close(fit.log_prob(case.x[:1], case.y[:1]), expected)
+    for each in (fit, case.exact_posterior()):
+        with pytest.raises(ValueError, match="no value for the site 'y'"):
+            each.log_prob(case.x)
+
+
+def test_a_mask_on_a_multivariate_site_hides_whole_rows():
+    def model(seen, y=None):
+        loc = pyro.sample("loc", dist.Normal(torch.zeros(2), 1.0).to_event(1))
+        with pyro.plate("data", len(seen)), pyro.poutine.mask(mask=seen):
+            pyro.sample("y", dist.MultivariateNormal(loc, torch.eye(2)), obs=y)
+
+    prediction = bnn.from_draws(model, {"loc": torch.zeros(3, 2)}).predict(torch.arange(2) > 0)
+    assert prediction.cdf(torch.zeros(2, 2)).isnan().tolist() == [[True, True], [False, False]]
+
+
 def test_functions_are_differentiable_in_their_inputs():
     case = Linear.simulate()
     fit, x = case.exact_posterior(), case.x.clone().requires_grad_()

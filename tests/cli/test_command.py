@@ -1,0 +1,86 @@
+import numpy as np
+import pandas as pd
+import pytest
+from cases import ROOT, run_python
+from click.testing import CliRunner
+
+from pyro_bnn.cli import main
+
+
+def compare(*arguments):
+    return CliRunner().invoke(main, ["compare", *map(str, arguments)], catch_exceptions=False)
+
+
+def table_of(folder, *arguments):
+    result = compare(*arguments, "--out", folder)
+    assert result.exit_code == 0, result.output
+    assert (folder / "table.txt").read_text().strip() in result.stdout
+    return pd.read_csv(folder / "table.csv", index_col=0)
+
+
+def test_a_built_in_problem_compares_two_guides_with_nuts(tmp_path):
+    table = table_of(tmp_path, "tanh", "--rows", 100, "--draws", 300)
+    assert list(table.index) == ["mean-field", "full-covariance", "nuts"]
+    assert table["converged"].all()
+    assert table["generalisation_error"].between(-0.02, 0.1).all()
+    assert {"free_energy.png", "predictions.png", "traces.png"} <= {
+        p.name for p in tmp_path.iterdir()
+    }
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "models").glob("*.py")), ids=lambda path: path.stem)
+def test_each_example_model_comes_near_its_truth(tmp_path, path):
+    table = table_of(tmp_path, path, "--rows", 300, "--method", "mean-field")
+    assert -0.03 < table.loc["mean-field", "generalisation_error"] < 0.15
+
+
+def test_a_regression_is_reported_in_the_tables_own_units(tmp_path):
+    rng = np.random.default_rng(0)
+    signal, noise = rng.normal(size=(2, 600))
+    frame = pd.DataFrame(
+        {"time": 1e9 + signal, "same": 3, "cost $": 5e4 + 1e3 * signal + 200 * noise}
+    )
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    options = "--target", "cost $", "--hidden", 5, "--method", "mean-field"
+    row = table_of(tmp_path / "out", tmp_path / "rows.csv", *options).loc["mean-field"]
+    assert row["rmse"] == pytest.approx(200, rel=0.25)
+    assert row["test_log_density"] == pytest.approx(
+        -np.log(200 * (2 * np.pi * np.e) ** 0.5), abs=0.3
+    )
+
+
+def test_text_targets_are_classified(tmp_path):
+    labels = np.arange(150) % 3
+    x = np.random.default_rng(0).normal(size=(150, 3)) + 5 * np.eye(3)[labels]
+    frame = pd.DataFrame(x, columns=["a", "b", "c"]).assign(kind=np.array(["p", "q", "r"])[labels])
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    options = "--target", "kind", "--hidden", 4, "--draws", 100
+    table = table_of(tmp_path / "out", tmp_path / "rows.csv", *options)
+    assert (table["accuracy"] > 0.9).all()
+    assert table["calibration_error"].notna().all()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["tan"], "neither a file nor a built-in problem"),
+        (["tanh", "--target", "y"], "are for a CSV file"),
+        ([ROOT / "pyro_bnn" / "__init__.py"], "must define `problem`"),
+        (["tanh", "--out", ROOT / "README.md" / "out"], "cannot make the folder"),
+    ],
+)
+def test_bad_arguments_fail_at_once(arguments, message):
+    result = compare(*arguments)
+    assert result.exit_code != 0
+    assert message in result.output
+    assert "fitted" not in result.output
+
+
+def test_help_imports_no_torch():
+    code = """
+import sys
+from pyro_bnn.cli import main
+main(["compare", "--help"], standalone_mode=False)
+print("torch" in sys.modules)
+"""
+    assert run_python(code).split()[-1] == "False"

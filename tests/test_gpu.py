@@ -1,0 +1,97 @@
+import pytest
+import torch
+from cases import Linear, mlp
+from torch import nn
+
+import pyro_bnn as bnn
+from pyro_bnn.guides import MeanField
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture
+def engine():
+    """The engine that a fit on the GPU should get."""
+    import jax
+
+    from pyro_bnn.compile.backend import jax_device
+
+    jax_device(torch.device("cpu"))
+    return "compiled" if jax.default_backend() == "gpu" else "eager"
+
+
+def linear_on(device):
+    case = Linear.simulate(orthogonal=True)
+    net = nn.Linear(3, 1, bias=False).to(device)
+    return case, bnn.BNN(net, bnn.likelihoods.Gaussian(0.5), prior=bnn.priors.Normal(1.0))
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_size": 20}, {"engine": "eager"}])
+def test_svi_finds_the_exact_posterior(engine, options):
+    case, model = linear_on("cuda")
+    fit = bnn.svi(model, MeanField(model), case.x, case.y, steps=3000, seed=0, **options)
+    assert fit.diagnostics.engine == options.get("engine", engine)
+    draws = fit.sample(5000, seed=0)["weight"]
+    assert draws.is_cuda
+    case.assert_recovered(draws[:, 0].cpu(), mean=0.3, covariance=0.3)
+    assert fit.free_energy(seed=0).value == pytest.approx(case.free_energy, abs=0.2)
+
+
+def test_nuts_and_compare_follow_the_device(tmp_path):
+    case, model = linear_on("cuda")
+    fits = {
+        "guide": bnn.svi(model, MeanField(model), case.x, case.y, seed=0),
+        "nuts": bnn.nuts(model, case.x, case.y, chains=2, warmup=200, draws=500, seed=0),
+    }
+    case.assert_recovered(fits["nuts"].sample(1000)["weight"][:, 0].cpu(), covariance=0.25)
+    assert fits["nuts"].predict(case.x).interval()[0].is_cuda
+    assert fits["nuts"].to_arviz().log_likelihood["y"].shape == (2, 500, 60)
+    comparison = bnn.compare(fits, test=(case.x, case.y), seed=0)
+    assert abs(comparison.table.loc["guide", "generalisation_gap"]) < 0.01
+    assert comparison.save(tmp_path)
+
+
+def test_a_model_on_the_cpu_stays_there():
+    case, model = linear_on("cpu")
+    fit = bnn.svi(model, MeanField(model), case.x, case.y, steps=10, engine="compiled", seed=0)
+    assert not fit.sample(1)["weight"].is_cuda
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.cell, self.head = kind(8, 16, batch_first=True), nn.Linear(16, 3)
+
+    def forward(self, x):
+        return self.head(self.cell(x)[0][:, -1])
+
+
+def convolutional():
+    features = nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
+    return nn.Sequential(nn.Unflatten(1, (1, 8)), *features, nn.Linear(72, 3))
+
+
+def attending():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    return nn.Sequential(layer, nn.Flatten(), nn.Linear(64, 3))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Flatten(), mlp(64, 100, 3, activation=nn.ReLU)),
+        convolutional,
+        attending,
+        lambda: Recurrent(nn.LSTM),
+        lambda: Recurrent(nn.GRU),
+    ],
+    ids=["mlp", "cnn", "transformer", "lstm", "gru"],
+)
+def test_networks_learn(engine, make):
+    y = torch.randint(3, (600,))
+    x = torch.randn(600, 8, 8) + y[:, None, None]
+    prior = bnn.priors.ScaleMixture() if make is convolutional else None
+    model = bnn.BNN(make().cuda(), bnn.likelihoods.Categorical(ignore_index=-1), prior=prior)
+    fit = bnn.svi(model, MeanField(model), x, y, steps=600, batch_size=64, seed=0)
+    assert fit.diagnostics.engine == engine, fit.diagnostics.engine_reason
+    assert (fit.predict(x, draws=20).probs.argmax(1).cpu() == y).float().mean() > 0.9
