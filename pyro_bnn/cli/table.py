@@ -3,6 +3,7 @@
 import csv
 import difflib
 import io
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,51 +35,62 @@ class Table:
 
 
 def read_table(path: Path, target: str | None, task: str | None, drop: Sequence[str]) -> Table:
-    cells, separator = _read_cells(path)
+    notes: list[str] = []
+    cells, separator = _read_cells(path, notes)
     if target is None:
         raise TableError(f"choose the column to predict with --target: {', '.join(cells.columns)}")
     target = _find_column(cells, target)
-    cells = cells.drop(columns=[_find_column(cells, name) for name in drop if name != target])
+    cells = cells.drop(columns=list({_find_column(cells, name) for name in drop} - {target}))
     if len(cells) < MIN_ROWS or len(cells.columns) < 2:
         raise TableError(
             f"{path} needs at least {MIN_ROWS} rows and two columns, but has {len(cells)} and "
             f"{len(cells.columns)}"
         )
     columns = {name: _parse(cells[name], separator) for name in cells.columns}
-    notes: list[str] = []
     y, classes = _encode_target(columns.pop(target), task, notes)
     inputs = pd.concat([_encode_input(column, notes) for column in columns.values()], axis=1)
     return Table(inputs.to_numpy(float), y, list(inputs.columns), target, classes, notes)
 
 
-def _read_cells(path: Path) -> tuple[pd.DataFrame, str]:
+def _read_cells(path: Path, notes: list[str]) -> tuple[pd.DataFrame, str]:
     """The cells as text under the header, indexed by line, without empty rows and columns."""
-    lines = {}
+    rows = {}
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        # The header is the one line that cannot hold a decimal comma.
-        header = next((line for line in text.splitlines() if line.strip(',;\t|" ')), "")
-        separator = max(",;\t|", key=header.count)
+        text = unicodedata.normalize("NFKC", path.read_text(encoding="utf-8-sig"))
+        lines = [line for line in text.splitlines() if line.strip()]
+        # The comma comes last, since beside another separator it marks decimals.
+        usual = (mark for mark in ";\t|" if 2 * sum(mark in line for line in lines) > len(lines))
+        separator = next(usual, ",")
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
         for row in reader:
-            lines[reader.line_num] = [cell.strip() for cell in row]
+            rows[reader.line_num] = {column: cell.strip() for column, cell in enumerate(row)}
     except (OSError, UnicodeDecodeError, csv.Error) as error:
         raise TableError(f"cannot read {path} as a UTF-8 CSV file: {error}") from None
-    cells = pd.DataFrame(lines.values(), index=list(lines)).fillna("")
+    cells = pd.DataFrame(list(rows.values()), list(rows)).fillna("")
     filled = cells != ""
     cells = cells.loc[filled.any(axis=1), filled.any(axis=0)]
     if cells.empty:
         raise TableError(f"{path} is empty")
-    names, line = cells.iloc[0], cells.index[0]
-    unnamed = [str(column + 1) for column, name in names.items() if not name]
-    if unnamed:
-        raise TableError(
-            f"line {line} should be the header, but gives no name to column {', '.join(unnamed)}; "
-            "remove any title above the header, and any index column"
-        )
+    return _under_header(cells, notes), separator
+
+
+def _under_header(cells: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
+    # A title is narrower than the rows. The header is not, though it may leave an index unnamed.
+    widths = (cells.iloc[:, 1:] != "").sum(axis=1)
+    line = (widths >= widths.mode().max()).idxmax()
+    names, body = cells.loc[line], cells.loc[line + 1 :]
+    if pd.to_numeric(names, errors="coerce").notna().all() or not names.iloc[1:].all():
+        raise TableError(f"line {line} should be the header, with a name for each column")
     if names.duplicated().any():
         raise TableError(f"line {line} names two columns {names[names.duplicated()].iloc[0]!r}")
-    return cells.iloc[1:].set_axis(list(names), axis=1), separator
+    if line != cells.index[0]:
+        notes.append(f"line {line} is read as the header, and the lines above it are skipped")
+    body = body.set_axis(list(names), axis=1)
+    for name in names:
+        if not name or (len(body) and not body[name].any()):
+            notes.append(f"the {f'empty column {name!r}' if name else 'unnamed index'} is left out")
+            body = body.drop(columns=name)
+    return body
 
 
 def _find_column(cells: pd.DataFrame, wanted: str) -> str:
@@ -91,7 +103,7 @@ def _find_column(cells: pd.DataFrame, wanted: str) -> str:
 
 
 def _parse(cells: pd.Series, separator: str) -> pd.Series:
-    """The column as numbers if it is meant as numbers, else as text."""
+    """The column as numbers if it is meant as numbers, else as text with one spelling a value."""
 
     def refuse(faulty: pd.Series, problem: str) -> None:
         if faulty.any():
@@ -107,7 +119,8 @@ def _parse(cells: pd.Series, separator: str) -> pd.Series:
         return numbers
     if text.str.fullmatch(r"\W*\d[\d\W]*").mean() > 0.5 or numbers.notna().mean() > 0.5:
         refuse(~np.isfinite(numbers), "is not a plain number; write it so, or --drop the column")
-    return cells
+    spellings = cells.groupby(cells.str.casefold().str.rstrip("."))
+    return spellings.transform(lambda same: same.mode().iloc[0])
 
 
 def _encode_target(
@@ -132,7 +145,8 @@ def _encode_input(column: pd.Series, notes: list[str]) -> pd.DataFrame:
     if column.dtype == float:
         return column.to_frame()
     _require_few(column, "leave it out with --drop")
-    notes.append(f"{column.name!r} holds text, and is read as {column.nunique()} categories")
+    categories = ", ".join(map(repr, sorted(column.unique())))
+    notes.append(f"{column.name!r} holds text, and is read as the categories {categories}")
     return pd.get_dummies(column, prefix=column.name, prefix_sep=" = ")
 
 

@@ -23,6 +23,10 @@ def read(tmp_path, text, target="Price", task=None, drop=()):
         CLEAN.replace(",", " , ").replace("-", "\N{MINUS SIGN}"),
         "\n,,\n" + CLEAN.replace("\n", ",\n\n"),
         CLEAN.replace("red", '"red"').rstrip(),
+        CLEAN.replace("red", "Red.", 1),
+        "Prices, by size\n\n" + CLEAN,
+        "," + CLEAN.rstrip().replace("\n", "\n7,"),
+        CLEAN.replace("\n", ",\n").replace("Price,", "Price,remarks"),
     ],
 )
 def test_files_as_people_save_them_read_like_the_clean_one(tmp_path, text):
@@ -32,7 +36,7 @@ def test_files_as_people_save_them_read_like_the_clean_one(tmp_path, text):
     np.testing.assert_array_equal(table.y, -np.arange(12) - 0.25)
     assert table.input_names == ["size", "colour = blue", "colour = red"]
     assert (table.target_name, table.classes) == ("Price", None)
-    assert "'colour' holds text" in table.notes[0]
+    assert "'colour' holds text" in table.notes[-1]
 
 
 def test_text_and_a_few_whole_numbers_are_classes_and_the_user_is_told(tmp_path):
@@ -45,7 +49,7 @@ def test_text_and_a_few_whole_numbers_are_classes_and_the_user_is_told(tmp_path)
 
 
 def test_drop_leaves_a_column_out_unread(tmp_path):
-    assert read(tmp_path, CLEAN.replace("red", ""), drop=["Colour"]).input_names == ["size"]
+    assert read(tmp_path, CLEAN.replace("red", "", 1), drop=["Colour"]).input_names == ["size"]
 
 
 @pytest.mark.parametrize(
@@ -55,9 +59,9 @@ def test_drop_leaves_a_column_out_unread(tmp_path):
         (CLEAN.replace("3.5", "3.5x"), {}, "line 5, column 'size': '3.5x' is not a plain number"),
         (CLEAN.replace("3.5", "inf"), {}, "line 5, column 'size'"),
         (CLEAN.replace(".5", "%"), {}, "line 2, column 'size': '0%'"),
-        (CLEAN.replace("3.5,", "3,5,"), {}, "no name to column 4"),
+        (CLEAN.replace("3.5,", "3,5,"), {}, "line 1 should be the header"),
         (CLEAN.replace("colour", "size"), {}, "two columns 'size'"),
-        (CLEAN, {"target": "prize"}, "no column 'prize'; the nearest are Price"),
+        (CLEAN, {"target": "Prize"}, "no column 'Prize'; the nearest are Price"),
         (CLEAN, {"target": None}, "--target: size, colour, Price"),
         (CLEAN, {"target": "colour", "task": "regression"}, "holds text"),
         (CLEAN, {"task": "classes"}, "too many for categories"),

@@ -113,6 +113,7 @@ def max_pools(x):
 
 # fmt: off
 CASES = {
+    "after exp": (lambda x: [x.exp().log(), x.exp() ** 2], real(3)),
     "smooth": (
         each("asinh atan cos cosh erf erfc exp exp2 expm1 i0 neg sin sinh ceil floor round trunc"),
         real(5),
