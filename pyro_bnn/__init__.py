@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import guides, singular
+    from . import distributions, guides, singular
     from .diagnostics.comparison import Comparison, compare
     from .inference.nuts import nuts
     from .inference.svi import FitError, svi
@@ -26,6 +26,7 @@ __all__ = [
     "Posterior",
     "Prediction",
     "compare",
+    "distributions",
     "from_draws",
     "from_guide",
     "guides",
@@ -38,6 +39,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "distributions": "distributions",
     "guides": "guides",
     "likelihoods": "model.likelihoods",
     "priors": "model.priors",

@@ -61,8 +61,19 @@ def seeded(seed: int) -> Iterator[None]:
 @contextmanager
 def isolated(seed: int) -> Iterator[None]:
     """Run Pyro code alone: seeded, unvalidated, and unseen by the caller's handlers."""
-    with seeded(seed), pyro.validation_enabled(False), pyro.poutine.block():
-        yield
+    with (
+        seeded(seed),
+        pyro.validation_enabled(False),
+        pyro.settings.context(module_local_params=False),
+        pyro.poutine.block(),
+    ):
+        # Without gradients, a transformer's fast path computes another function of padded inputs.
+        fast_path = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
 def progress_bar(label: str, total: int | None, progress: bool | None) -> tqdm:

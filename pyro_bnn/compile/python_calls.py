@@ -39,6 +39,8 @@ def _rrelu(input: Tensor, lower: float, upper: float, training: bool, inplace: b
 _REWRITES: dict[Any, Callable[..., Tensor]] = {
     functional.one_hot: _one_hot,
     functional.rrelu: _rrelu,
+    # A distribution made while validation was on goes on checking its values through this call.
+    torch._is_all_true: lambda valid: torch.tensor(True),
 }
 
 

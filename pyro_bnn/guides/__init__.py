@@ -1,6 +1,9 @@
 """Variational families. Each is an ordinary Pyro guide; `Guide` is the base for your own."""
 
 from .base import Guide
+from .collapsed import Collapsed
+from .flow import Flow
+from .full_covariance import FullCovariance
 from .mean_field import MeanField
 
-__all__ = ["Guide", "MeanField"]
+__all__ = ["Collapsed", "Flow", "FullCovariance", "Guide", "MeanField"]

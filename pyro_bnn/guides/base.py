@@ -26,6 +26,11 @@ class Guide(nn.Module, ABC):
     compiles it.
     """
 
+    particles = 1
+    """How many draws a step `svi` takes by default."""
+    needs_all_rows = False
+    """Whether `draw` reads the data, and so cannot be trained in minibatches."""
+
     def __init__(self, model: Callable[..., Any]) -> None:
         super().__init__()
         if not callable(model):
@@ -37,6 +42,11 @@ class Guide(nn.Module, ABC):
     @property
     def model(self) -> Callable[..., Any]:
         return self._model[0]
+
+    @property
+    def lr(self) -> float | None:
+        """The learning rate that suits the guide once it is set up; None leaves it to `svi`."""
+        return None
 
     @abstractmethod
     def setup(self, description: Description) -> None:
@@ -61,7 +71,11 @@ class Guide(nn.Module, ABC):
             description.require_every_row()
         if not self.sites:
             self.sites = description.latents
-            self.setup(description)
+            try:
+                self.setup(description)
+            except BaseException:
+                self.sites = {}
+                raise
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         if not self.sites:
@@ -81,11 +95,13 @@ class Guide(nn.Module, ABC):
         with _InPlates(site.plates):
             return pyro.sample(name, distribution)
 
-    def emit(self, name: str, unconstrained: Tensor) -> Tensor:
-        """Give a site the value that `unconstrained` maps to.
+    def sample_auxiliary(self, label: str, distribution: Any) -> Tensor:
+        """Sample a site that the model lacks. Its log density counts towards the guide's."""
+        name = f"_{type(self).__name__}_{label}"
+        return pyro.sample(name, distribution, infer={"is_auxiliary": True})
 
-        `unconstrained` must come from a site marked `infer={"is_auxiliary": True}`.
-        """
+    def emit(self, name: str, unconstrained: Tensor) -> Tensor:
+        """Give a site the value that `unconstrained`, made from auxiliary draws, maps to."""
         site = self.sites[name]
         transform = biject_to(site.support)
         value = transform(unconstrained)

@@ -4,38 +4,17 @@ It gives each row weights of its own. That keeps the expected log likelihood onl
 used once, on one vector for each row, and nothing downstream mixes rows.
 """
 
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from ..distributions.tools import is_real, unwrap
 from ..model.description import Description
 from ..model.sites import Message, by_row, element_log_prob, is_deterministic, run
-
-_PRODUCTS = {torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__}
-
-
-class _Layer(NamedTuple):
-    """A call that multiplies a batch of vectors by a weight."""
-
-    x: Tensor
-    weight: Tensor
-    bias: Tensor | None
-
-
-def _as_layer(func: Any, args: Any, kwargs: Any) -> _Layer | None:
-    if func is torch.nn.functional.linear and len(args) > 1:
-        layer = _Layer(args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias"))
-    elif func in _PRODUCTS and len(args) == 2:
-        layer = _Layer(args[0], args[1], None)
-    else:
-        return None
-    return layer if layer.x.dim() == 2 and layer.weight.dim() <= 2 else None
+from .products import Uses, as_product
 
 
 class LocalReparameterisation(TorchFunctionMode):
@@ -46,7 +25,7 @@ class LocalReparameterisation(TorchFunctionMode):
         self.normals = {id(msg["value"]): unwrap(msg["fn"])[0] for msg in drawn}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        layer = _as_layer(func, args, kwargs or {})
+        layer = as_product(func, args)
         if layer is None or id(layer.weight) not in self.normals:
             return func(*args, **(kwargs or {}))
         normal = self.normals[id(layer.weight)]
@@ -71,12 +50,12 @@ def local_sites(description: Description, min_fan_in: int) -> tuple[str, ...]:
     if not watched or description.rows.entangled is not None:
         return ()
     with torch.enable_grad():
-        with _Uses(watched) as uses:
+        with Uses(watched) as uses:
             messages = run(description.model, description.sample, values)
         count = description.count_rows(description.sample)
         outputs = {
             name: output
-            for name, (layer, output) in uses.layers.items()
+            for name, (layer, output) in uses.products.items()
             if uses.counts[name] == 1 and len(layer.x) == count and layer.x.shape[1] >= min_fan_in
         }
         if not outputs:
@@ -107,24 +86,3 @@ def _log_probs(
     scored = {n: element_log_prob(m) for n, m in messages.items() if not is_deterministic(m)}
     rows = torch.stack([by_row(scored[name], axes[name]) for name in scored if name in axes]).sum(0)
     return rows, sum(value.sum() for name, value in scored.items() if name not in axes)
-
-
-class _Uses(TorchFunctionMode):
-    """Counts the computations that read each watched tensor."""
-
-    def __init__(self, watched: dict[str, Tensor]) -> None:
-        super().__init__()
-        self.names = {id(tensor): name for name, tensor in watched.items()}
-        self.counts: Counter[str] = Counter()
-        self.layers: dict[str, tuple[_Layer, Tensor]] = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(result)):
-            leaves = pytree.tree_leaves((args, kwargs))
-            self.counts.update(self.names[id(leaf)] for leaf in leaves if id(leaf) in self.names)
-        layer = _as_layer(func, args, kwargs or {})
-        if layer is not None and id(layer.weight) in self.names:
-            self.layers[self.names[id(layer.weight)]] = layer, result
-            return result.clone()  # The next layer may work in place.
-        return result

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
@@ -96,10 +95,7 @@ class MeanField(Guide):
             return self.sample_site(name, dist.Normal(loc, scale))
         if is_positive(support):
             return self.sample_site(name, dist.LogNormal(loc, scale))
-        normal = dist.Normal(loc, scale).to_event()
-        return self.emit(
-            name, pyro.sample(f"{name}_unconstrained", normal, infer={"is_auxiliary": True})
-        )
+        return self.emit(name, self.sample_auxiliary(name, dist.Normal(loc, scale).to_event()))
 
     def start_at(self, values: Mapping[str, Tensor]) -> None:
         with torch.no_grad():

@@ -1,6 +1,7 @@
 """Judge a run of NUTS by quantities that a network's symmetries leave alone."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..model.sites import Message, is_deterministic, total_log_prob
 from ..posterior.base import Posterior
 from ..posterior.diagnostics import Diagnostics
 from ..posterior.evaluation import concatenate
-from ..posterior.outputs import mean_of
+from ..posterior.outputs import NoMoments, mean_of
 from ..posterior.vectorise import Tensors
 
 MAX_R_HAT = 1.05
@@ -67,7 +68,10 @@ def _quantities(posterior: Posterior, named: Sequence[str]) -> Tensors:
             "rows": sum((total for name, total in totals.items() if name in axes), zero),
             "other": sum((total for name, total in totals.items() if name not in axes), zero),
         }
-        means = [_some(mean_of(sites[name])) for name in description.of_kind("observed")]
+        means = []
+        for name in description.of_kind("observed"):
+            with suppress(NoMoments):
+                means.append(_some(mean_of(sites[name])))
         if means:
             found["the predictions"] = torch.cat(means)
         # Sorting makes scales for each unit blind to the order of the units.

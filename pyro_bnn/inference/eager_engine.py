@@ -58,6 +58,8 @@ class EagerEngine:
         with seeded(seed), torch.no_grad():
             _, fit, kl = training.terms(batch)
         description = training.batches.dataset.description
+        if isinstance(training.loss, pyro.infer.TraceEnum_ELBO):  # Our terms sum no site out.
+            fit, kl = fit * torch.nan, kl * torch.nan
         model = _ScaleRows(description.scored_axes, training.batches.scale)(description.model)
         function = getattr(training.loss, "differentiable_loss", training.loss)
         loss = batch.call(lambda *args, **kwargs: function(model, training.guide, *args, **kwargs))

@@ -133,11 +133,19 @@ class Fit:
         step, values = self.good
         dataset, guide = self.training.batches.dataset, self.training.guide
         parameters = self.training.parameters.with_values(values)
-        with parameters.running(0), torch.no_grad():
-            latents = {name: msg["value"] for name, msg in run_guide(guide, dataset.data).items()}
-        cause = explain_failure(dataset, parameters, latents) or (
-            "the parameters diverged or a gradient was not finite; try a lower lr, and standardise "
-            "the data"
+
+        def explain(seed: int) -> str | None:
+            with parameters.running(seed), torch.no_grad():
+                drawn = run_guide(guide, dataset.data)
+            return explain_failure(dataset, parameters, {n: m["value"] for n, m in drawn.items()})
+
+        # A draw that leaves a site's support may be rare, so a model that is cheap gets several.
+        cheap = dataset.description.size * dataset.description.rows.count < 1e6
+        cause = (
+            next(filter(None, map(explain, range(100 if cheap else 1))), None)
+            or "; ".join(dataset.data.faults())
+            or "the parameters diverged, a gradient overflowed or a draw left its site's support; "
+            "standardise the data, or try a lower lr"
         )
         problem = f"the loss was not finite at step {self.step}: {cause}"
         return FitError(

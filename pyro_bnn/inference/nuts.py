@@ -123,6 +123,7 @@ def _require_samplable(dataset: Dataset, parameters: Parameters, sites: Sequence
         )
     description.require_targets()
     description.require_continuous("NUTS")
+    description.require_densities()
     description.require_sites(sites)
 
 
@@ -159,9 +160,7 @@ def _start(
 
 def _constrain(joint: LogJoint, data: Data, parameters: Parameters, flat: Tensor) -> Tensors:
     description = joint.description
-    if description.obstacle is None:  # The latent sites do not depend on the rows, so two will do.
-        data = data.take(description.rows.input_axes, torch.arange(2))
-    cost = description.size + description.count_rows(data) * description.row_cost
+    cost = description.size + description.rows.count * description.row_cost
     with parameters.running(0):
         return concatenate(
             map_draws(lambda draw: joint.constrain(draw["flat"], data), {"flat": part}, len(part))

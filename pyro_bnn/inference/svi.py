@@ -20,6 +20,7 @@ from ..model.sites import Message
 from ..model.snapshot import snapshot
 from ..objectives.elbo import run_guide
 from ..posterior.base import Posterior
+from ..posterior.diagnostics import Diagnostics
 from ..posterior.variational import GuidePosterior
 from ..runtime import derive_seed, require_count, require_positive, resolve_seed
 from .batches import make_batches
@@ -39,7 +40,7 @@ def svi(
     *,
     steps: int | None = None,
     batch_size: int | None = None,
-    particles: int = 1,
+    particles: int | None = None,
     lr: float | None = None,
     optimizer: Any = None,
     loss: Any = None,
@@ -59,7 +60,7 @@ def svi(
         y: The targets.
         steps: By default, until the loss levels off, and as many again to cool down.
         batch_size: Rows a step; by default all. The likelihood is scaled to all rows.
-        particles: Draws of the guide a step.
+        particles: Draws of the guide a step; by default one, or as many as suit one of `guides`.
         lr: The peak learning rate. By default from 0.02 for small guides down to 0.001 for large.
         optimizer: In place of Adam and our schedule: an optax transformation, a Pyro optimiser, or
             a function from parameters to a torch optimiser. The last two run eagerly.
@@ -74,7 +75,6 @@ def svi(
     """
     started, seed = time.perf_counter(), resolve_seed(seed)
     steps = None if steps is None else require_count("steps", steps)
-    particles = require_count("particles", particles)
     optimizer = _with_rate(optimizer, lr)
     if engine not in ("auto", "compiled", "eager"):
         raise ValueError(f"engine must be 'auto', 'compiled' or 'eager', not {engine!r}")
@@ -82,15 +82,28 @@ def svi(
         raise TypeError(
             f"guide must be an instance, such as guides.MeanField(model), not {guide!r}"
         )
-    if loss is not None and particles != 1:
+    if loss is not None and particles is not None:
         raise TypeError("a Pyro loss has its own num_particles, so particles must be left out")
+    ours = guide if isinstance(guide, Guide) else None
+    if particles is None:
+        particles = ours.particles if ours else 1
+    particles = require_count("particles", particles)
     held_out = None if validation is None else split_pair("validation", validation)
 
     model, guide = snapshot(model, guide)
     dataset, parameters = load_dataset(model, x, y, Parameters(), derive_seed(seed, 0))
     dataset.description.require_targets()
     batches = make_batches(dataset, batch_size, derive_seed(seed, 1))
+    if ours and ours.needs_all_rows and (batches.scale != 1 or dataset.loader is not None):
+        raise ValueError(f"{type(guide).__name__} needs all rows at each step, in memory")
     parameters, drawn = _set_up(guide, dataset, parameters, init, derive_seed(seed, 2))
+    enumerating = isinstance(loss, pyro.infer.TraceEnum_ELBO)
+    dataset.description.require_covered_by(drawn, enumerating=enumerating)
+    if not parameters.values:
+        if not ours:
+            raise ValueError("neither the guide nor the model has a parameter to learn")
+        exact = Diagnostics(method="svi", seconds=time.perf_counter() - started, converged=True)
+        return GuidePosterior(model, guide, parameters, dataset, exact)
     stuck = [n for n, msg in drawn.items() if not (msg["is_observed"] or msg["fn"].has_rsample)]
     reason = _why_eager(engine, optimizer, loss, stuck)
     if stuck and loss is None:
@@ -108,7 +121,8 @@ def svi(
 
     size = sum(value.numel() for value in parameters.values.values())
     schedule = Schedule(steps, tolerance=0.05 + 1e-3 * dataset.description.rows.count)
-    fit = Fit(training, schedule, lr or default_lr(size), held_out, started, fall_back)
+    lr = lr or (guide.lr if isinstance(guide, Guide) else None) or default_lr(size)
+    fit = Fit(training, schedule, lr, held_out, started, fall_back)
     fit.start(partial(_compiled_engine, training, engine), reason)
     posterior = fit.run(callback, progress)
     if posterior.diagnostics.converged is False:
@@ -159,16 +173,15 @@ def _set_up(
     """The guide's parameters at the start, beside the model's, and one run of the guide."""
     description = dataset.description
     drawn: dict[str, Message] = {}
+    reads_rows = isinstance(guide, Guide) and guide.needs_all_rows
 
     def first_run() -> None:
         if isinstance(guide, Guide):
             guide.prepare(description)
-        drawn.update(run_guide(guide, description.sample))
+        with torch.enable_grad():
+            drawn.update(run_guide(guide, dataset.data if reads_rows else description.sample))
 
     parameters = parameters.extended(first_run, seed)
-    if not parameters.values:
-        raise ValueError("neither the guide nor the model has a parameter to learn")
-    description.require_covered_by(drawn)
     return (parameters if init is None else _warm(guide, parameters, init, seed)), drawn
 
 

@@ -1,5 +1,6 @@
 """Lift an `nn.Module` to a Pyro model."""
 
+import copy
 import difflib
 import inspect
 import math
@@ -39,7 +40,7 @@ class BNN:
         if any(map(nn.parameter.is_lazy, net.parameters())):
             raise ValueError("the network has lazy layers; call it once before lifting it")
         self._net = snapshot(net)[0].eval()
-        self.likelihood = likelihood
+        self._likelihood = copy.copy(likelihood)
         self._weights = {n: p.detach() for n, p in self._net.named_parameters() if p.requires_grad}
         if not self._weights:
             raise ValueError("the network has no trainable tensor, so nothing would be uncertain")
@@ -55,12 +56,20 @@ class BNN:
     def device(self) -> torch.device:
         return next(iter(self._weights.values())).device
 
+    @property
+    def takes_floats(self) -> bool:
+        """Whether the first layer is known to need floats, so that integers are no indices."""
+        first = self._net
+        while isinstance(first, nn.Sequential):
+            first = first[0]
+        return type(first) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
     def __call__(self, x: Any, y: Tensor | None = None) -> Tensor:
         """Draw the weights and observe `y`. A tuple or dict `x` holds the network's arguments."""
         args, kwargs = _as_arguments(x)
         layer_latents: dict[str, Tensor] = {}
         weights = {name: self._draw(name, layer_latents) for name in self._weights}
-        return self.likelihood(torch.func.functional_call(self._net, weights, args, kwargs), y)
+        return self._likelihood(torch.func.functional_call(self._net, weights, args, kwargs), y)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "BNN":
         return self  # It never changes.

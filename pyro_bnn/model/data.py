@@ -1,5 +1,6 @@
 """A model's arguments: bound by name, copied, and cut into rows."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ import pyro
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+from torch.utils.data import DataLoader
 
 from ..runtime import isolated
 from .bnn import BNN
@@ -23,6 +25,10 @@ class Data:
     arguments: dict[str, Any]
     targets: tuple[str, ...] = ()
     """The keywords that came as `y`."""
+    arity: int = 1
+    """How many inputs came as `x`."""
+    columns: tuple[tuple[Any, ...], ...] = ()
+    """The column names of each data frame in `x`."""
 
     def call(self, program: Callable[..., Any]) -> Any:
         bound = inspect.BoundArguments(self.signature, self.arguments)
@@ -72,14 +78,25 @@ def as_called(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Data:
 
 def bind(model: Callable[..., Any], x: Any, y: Any, *, hidden: Sequence[str] = ()) -> Data:
     """Copy `x` and `y` into the model's arguments. The keywords `hidden` are emptied in `x`."""
+    plain = _plain(x)
+    arity = len(plain) if isinstance(plain, tuple | dict) else 1
+    return replace(_bind(model, plain, _plain(y), hidden), arity=arity, columns=column_names(x))
+
+
+def column_names(x: Any) -> tuple[tuple[Any, ...], ...]:
+    return tuple(tuple(leaf.columns) for leaf in pytree.tree_leaves(x) if hasattr(leaf, "columns"))
+
+
+def _bind(model: Callable[..., Any], x: Any, y: Any, hidden: Sequence[str]) -> Data:
     inner = inspect.unwrap(model)  # Pyro's handlers keep what they wrap.
     signature = inspect.signature(inner.forward if isinstance(inner, nn.Module) else inner)
-    x, y = _plain(x), _plain(y)
     if isinstance(inner, BNN):
         if isinstance(x, dict) and "y" in x:
             y = x["y"] if y is None and "y" not in hidden else y
             x = {key: value for key, value in x.items() if key != "y"}
         inner.require_accepts(x)
+        if inner.takes_floats and isinstance(x, np.ndarray) and x.dtype.kind in "biu":
+            x = x.astype(float)
         x = (x,)
     data = _assign(signature, x, y, hidden)
     if isinstance(inner, BNN):
@@ -97,8 +114,11 @@ def bind(model: Callable[..., Any], x: Any, y: Any, *, hidden: Sequence[str] = (
 
 def copy_inputs(x: Any) -> Any:
     """`x` in a form that later changes by the user cannot reach."""
-    x = pytree.tree_map_only(np.ndarray, np.copy, _plain(x))
-    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), x)
+
+    def own(leaf: Any) -> Any:
+        return leaf.detach().clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf)
+
+    return x if isinstance(x, DataLoader) else pytree.tree_map(own, x)
 
 
 def _plain(value: Any) -> Any:
@@ -112,7 +132,10 @@ def _plain(value: Any) -> Any:
     if type(value) in (list, tuple):
         return tuple(map(_plain, value))
     if hasattr(value, "__array__") and not isinstance(value, Tensor | np.generic):
-        return np.asarray(value)
+        array = np.asarray(value)
+        if array.dtype == object and hasattr(value, "to_numpy"):  # Columns of mixed types.
+            return value.to_numpy(dtype=float, na_value=np.nan)
+        return array
     return value
 
 

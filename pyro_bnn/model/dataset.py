@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import (
@@ -17,6 +17,15 @@ from ..runtime import derive_seed, seeded
 from .data import Data, bind
 from .description import Description, describe
 from .parameters import Parameters
+from .rows import Rows
+
+
+class Hidden(NamedTuple):
+    """For prediction: what of a fit's arguments is kept from the model."""
+
+    targets: tuple[str, ...] = ()
+    arity: int = 1
+    """How many inputs there are, which tells whether a loader's batch ends in a target."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +36,7 @@ class Dataset:
     data: Data
     """Every row, or a loader's first batch."""
     loader: DataLoader | None = None
-    hidden: tuple[str, ...] | None = None
-    """For prediction: the keywords of the targets, which are kept from the model."""
+    hidden: Hidden | None = None
 
     @property
     def model(self) -> Callable[..., Any]:
@@ -47,10 +55,13 @@ class Dataset:
             yield _bind_batch(self.model, batch, self.hidden)
 
     def with_row_latents(self, axes: Mapping[str, int]) -> "Dataset":
-        """Mark latent sites as having rows, which a single row cannot show."""
-        rows = self.description.rows
-        rows = replace(rows, site_axes=dict(axes) | rows.site_axes)
-        return replace(self, description=replace(self.description, rows=rows))
+        """Take the latent sites that have rows from the fit, where new rows could mislead."""
+        description, rows = self.description, self.description.rows
+        if set(description.row_latents) == set(axes):
+            return self
+        others = {n: a for n, a in rows.site_axes.items() if n not in description.latents}
+        rows = Rows(rows.count, others | dict(axes), entangled="they differ from the fitted rows")
+        return replace(self, description=replace(description, rows=rows))
 
     def in_memory(self) -> Data:
         """Every row at once."""
@@ -82,7 +93,7 @@ def load_dataset(
     parameters: Parameters,
     seed: int,
     *,
-    hidden: Sequence[str] | None = None,
+    hidden: Hidden | None = None,
     outputs: Mapping[str, int | None] | None = None,
     given: Collection[str] | None = None,
     trained: bool = False,
@@ -90,10 +101,9 @@ def load_dataset(
     """Bind and describe the user's `x` and `y`; the parameters gain those that the model makes."""
     if not callable(model):
         raise TypeError(f"the model must be a Pyro model or a BNN, not {type(model).__name__}")
-    hidden = None if hidden is None else tuple(hidden)
     loader = x if isinstance(x, DataLoader) else None
     if loader is None:
-        data = bind(model, x, y, hidden=hidden or ())
+        data = bind(model, x, y, hidden=hidden.targets if hidden else ())
     elif y is not None:
         raise TypeError("a DataLoader stands for both x and y, so y must be left out")
     else:
@@ -133,13 +143,14 @@ def load_dataset(
     return replace(dataset, description=description), parameters
 
 
-def _bind_batch(model: Callable[..., Any], batch: Any, hidden: tuple[str, ...] | None) -> Data:
+def _bind_batch(model: Callable[..., Any], batch: Any, hidden: Hidden | None) -> Data:
     """A batch is `(x, y)`, `(x1, x2, ..., y)`, a dict of keywords, or inputs alone."""
     x, y = batch, None
     if isinstance(batch, list | tuple):
-        *inputs, y = batch if len(batch) > 1 else (*batch, None)
+        unlabelled = len(batch) == 1 or (hidden is not None and len(batch) == hidden.arity > 1)
+        *inputs, y = (*batch, None) if unlabelled else batch
         x = inputs[0] if len(inputs) == 1 else tuple(inputs)
-    return bind(model, x, y if hidden is None else None, hidden=hidden or ())
+    return bind(model, x, y) if hidden is None else bind(model, x, None, hidden=hidden.targets)
 
 
 def _epoch(loader: DataLoader, seed: int) -> Iterator[Any]:

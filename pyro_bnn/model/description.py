@@ -16,7 +16,7 @@ from ..distributions.tools import same_but_for_ones, typical_value, unwrap
 from .bnn import BNN
 from .data import Data
 from .rows import Rows, find_rows
-from .sites import Message, Sites, is_deterministic, is_factor, run
+from .sites import Message, Sites, is_deterministic, is_factor, is_partly_masked, run
 from .validation import DataError, require_scorable
 
 BLOCK_ELEMENTS = 2**22
@@ -37,6 +37,7 @@ class Site:
     """Where to start a fit: a network's own weights, or else `typical`."""
     has_value: bool
     """Whether the data give it a value. In a prediction an observed site has none."""
+    partly_masked: bool
     family: type
     """The class of each element's distribution, for an observed site."""
     support: constraints.Constraint
@@ -125,17 +126,25 @@ class Description:
                 nearest = difflib.get_close_matches(name, list(self.sites), cutoff=0)
                 raise ValueError(f"the model has no site {name!r}; nearest are {nearest}")
 
-    def require_covered_by(self, drawn: Mapping[str, Message]) -> None:
+    def require_densities(self, masked_in_guide: Collection[str] = ()) -> None:
+        for name, site in self.latents.items():
+            if site.partly_masked and name not in masked_in_guide:
+                raise ValueError(
+                    f"the latent site {name!r} is masked in part, so those values have no density. "
+                    "For missing targets, put poutine.mask around the site in place of obs_mask"
+                )
+
+    def require_covered_by(self, drawn: Mapping[str, Message], *, enumerating: bool) -> None:
         """Refuse a guide whose sites `drawn` are not the model's latent sites."""
-        own = (
-            n for n, m in drawn.items() if not (m["is_observed"] or m["infer"].get("is_auxiliary"))
-        )
-        for name in own:
-            if name not in self.latents:
+        self.require_densities([name for name, msg in drawn.items() if is_partly_masked(msg)])
+        for name, msg in drawn.items():
+            if not (msg["is_observed"] or msg["infer"].get("is_auxiliary") or name in self.latents):
                 raise ValueError(f"the guide draws {name!r}, which is no latent site of the model")
         for name, site in self.latents.items():
-            if name not in drawn and name not in self.row_latents:
-                raise ValueError(f"the guide does not draw the model's latent site {name!r}")
+            summable = name in self.row_latents and not site.is_continuous
+            if name not in drawn and not (summable and enumerating):
+                hint = "; to sum it out, pass loss=TraceEnum_ELBO()" if summable else ""
+                raise ValueError(f"the guide does not draw the model's latent site {name!r}{hint}")
             if name in drawn and drawn[name]["value"].shape != site.typical.shape:
                 raise ValueError(
                     f"the guide draws {name!r} in shape {tuple(drawn[name]['value'].shape)}, but "
@@ -272,10 +281,17 @@ def _site(msg: Message, kind: Kind) -> Site:
     if start is not typical and not (start.shape == typical.shape and support.check(start).all()):
         start = typical
     plates = tuple(frame for frame in msg["cond_indep_stack"] if frame.vectorized)
-    family = type(unwrap(msg["fn"])[0]) if kind == "observed" else object
-    event_dim = msg["fn"].event_dim
     return Site(
-        msg["name"], kind, typical, start, msg["is_observed"], family, support, event_dim, plates
+        name=msg["name"],
+        kind=kind,
+        typical=typical,
+        start=start,
+        has_value=msg["is_observed"],
+        partly_masked=is_partly_masked(msg),
+        family=type(unwrap(msg["fn"])[0]) if kind == "observed" else object,
+        support=support,
+        event_dim=msg["fn"].event_dim,
+        plates=plates,
     )
 
 

@@ -1,4 +1,4 @@
-"""Find out why a log density is not finite."""
+"""Find out why a model cannot score its data."""
 
 from collections.abc import Mapping
 
@@ -23,5 +23,22 @@ def explain_failure(
             for name, msg in sites.items():
                 require_scorable(msg)
                 if not is_deterministic(msg) and not total_log_prob(msg).isfinite():
+                    if not msg["is_observed"] and not msg["fn"].support.check(msg["value"]).all():
+                        return f"the site {name!r} left its support, {msg['fn'].support}"
                     return "; ".join([f"the site {name!r} has no finite log probability", *flaws])
-    return "; ".join(dataset.data.faults()) or None
+    return None
+
+
+def require_reads_targets(dataset: Dataset, parameters: Parameters) -> None:
+    """Refuse a model that observes the same with and without `y`, as under `poutine.condition`."""
+    description = dataset.description
+    names = [name for name, site in description.of_kind("observed").items() if site.has_value]
+    if not (names and description.sample.targets):
+        return
+    try:
+        with parameters.running(0), torch.no_grad():
+            sites = run(dataset.model, description.sample.without_targets())
+    except Exception:  # It cannot run without its targets, so it does read them.
+        return
+    if all(name in sites and sites[name]["is_observed"] for name in names):
+        raise ValueError(f"the model fixes the value of {names[0]!r}, so it would not score this y")

@@ -1,6 +1,7 @@
 """The `pyro.param` values of one fit, kept apart from the user's store and tensors."""
 
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,6 +25,8 @@ class Parameters:
     constraints: dict[str, Any] = field(default_factory=dict)
     values: dict[str, Tensor] = field(default_factory=dict)
     """Unconstrained, for each distinct tensor that is learned."""
+    buffers: tuple[tuple[Tensor, Tensor], ...] = ()
+    """Each buffer of a module that runs in training mode, with our stand-in for it."""
 
     @property
     def learned(self) -> list[Tensor]:
@@ -46,7 +49,7 @@ class Parameters:
         store = pyro.get_param_store()
         with PYRO_LOCK:
             borrow = _Borrow(store.get_state(), trained)
-            with self.running(seed), borrow:
+            with self.running(seed), borrow, _standing_in(self.buffers) as buffers:
                 run()
                 state = store.get_state()
                 distinct = {id(t): name for name, t in reversed(state["params"].items())}
@@ -55,7 +58,7 @@ class Parameters:
                     for name, tensor in state["params"].items()
                     if tensor.requires_grad and distinct[id(tensor)] == name
                 }
-        return Parameters(state["params"], state["constraints"], values)
+        return Parameters(state["params"], state["constraints"], values, tuple(buffers))
 
     def with_store(self) -> "Parameters":
         """These, and whatever else is in Pyro's own store, at its present value."""
@@ -70,6 +73,7 @@ class Parameters:
             state["params"] | self.tensors,
             state["constraints"] | self.constraints,
             values | self.values,
+            self.buffers,
         )
 
     @contextmanager
@@ -77,20 +81,44 @@ class Parameters:
         """Let `pyro.param` see these parameters and no others."""
         state = {"params": self.tensors, "constraints": self.constraints}
         with PYRO_LOCK, pyro.get_param_store().scope(state):
-            originals = [tensor.data for tensor in self.learned]
+            pairs = [*zip(self.learned, self.values.values(), strict=True), *self.buffers]
+            originals = [(tensor, tensor.data) for tensor, _ in pairs]
             try:
-                for name, value in self.values.items():
-                    self.tensors[name].data = value
+                _point(pairs)
                 yield
             finally:
-                for tensor, original in zip(self.learned, originals, strict=True):
-                    tensor.data = original
+                _point(originals)
 
     @contextmanager
     def running(self, seed: int) -> Iterator[None]:
         """`active`, and isolated from everything else."""
         with isolated(seed), self.active():
             yield
+
+
+def _point(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    for tensor, value in pairs:
+        tensor.data = value
+
+
+@contextmanager
+def _standing_in(known: Iterable[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    """Give a copy of its buffers to each module in training mode, just before it first runs."""
+    pairs, originals, thread = list(known), [], threading.get_ident()
+
+    def before(module: nn.Module, args: Any) -> None:
+        if module.training and threading.get_ident() == thread:
+            for buffer in module.buffers(recurse=False):
+                if not any(buffer is tensor for tensor, _ in pairs):
+                    originals.append((buffer, buffer.data))
+                    pairs.append((buffer, buffer.detach().clone()))
+                    _point(pairs[-1:])
+
+    with nn.modules.module.register_module_forward_pre_hook(before):
+        try:
+            yield pairs
+        finally:
+            _point(originals)
 
 
 class _Borrow(pyro.poutine.messenger.Messenger):

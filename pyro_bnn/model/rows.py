@@ -35,7 +35,7 @@ def find_rows(
 ) -> Rows:
     """The rows behind the run `messages`. `outputs` are the observed sites, with known axes.
 
-    Rows are separable if a shuffled part of them gives each row the log probability that it had
+    Rows are separable if each of several parts of them gives each row the log probability that it had
     among all, and leaves every other site as it was.
     """
     lengths = {tensor.shape[0] for tensor in data.tensors.values() if tensor.dim()}
@@ -52,11 +52,16 @@ def find_rows(
         for name, tensor in data.tensors.items()
         if count in tensor.shape
     }
-    chosen = torch.randperm(count)[: min(count - 1, 11)]
+    # One row repeated shows what many rows hide, such as a maximum or a count of groups.
+    order, few = torch.randperm(count), 3 if count == 2 else 2
+    parts = [order[: min(count - 1, 11)], *(torch.full((few,), row) for row in (0, count - 1))]
+    parts += [*(row.repeat(few) for row in order[:2]), torch.tensor([count - 1, 0, 0])[:few]]
     reasons = []
     for input_axes in islice(_subsets(candidates), _MAX_GUESSES):
         try:
-            axes = _probe(model, data.take(input_axes, chosen), messages, count, chosen)
+            axes, *_ = [
+                _probe(model, data.take(input_axes, part), messages, count, part) for part in parts
+            ]
         except Exception as error:  # A wrong guess breaks the user's model in any way.
             reasons.append(str(error).splitlines()[0] if str(error) else repr(error))
             continue
@@ -84,7 +89,7 @@ def _row_options(msg: Message, known: int | None) -> dict[int, int]:
     shape = torch.broadcast_tensors(
         msg["value"], msg["value"].new_zeros(()).expand(msg["fn"].shape())
     )[0].shape
-    if known is not None:
+    if known is not None and known < len(shape):
         return {shape[known]: known}
     batch = len(shape) - len(msg["fn"].event_shape)
     axes = [0] if len(shape) > len(distribution.event_shape) else []

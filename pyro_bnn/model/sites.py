@@ -8,6 +8,7 @@ import pyro.distributions as dist
 import torch
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.distributions import biject_to
 
 from ..distributions.tools import unwrap
 from .data import Data
@@ -62,10 +63,30 @@ def is_factor(msg: Message) -> bool:
     return isinstance(msg["fn"], dist.Unit)
 
 
+def is_partly_masked(msg: Message) -> bool:
+    mask = unwrap(msg["fn"], msg["mask"])[1]
+    return mask is not None and mask.dim() > 0
+
+
+def _scorable(msg: Message) -> Tensor:
+    """The site's value. Masked targets are replaced, since a NaN there would reach the gradient."""
+    value = msg["value"]
+    if not (msg["is_observed"] and is_partly_masked(msg) and value.is_floating_point()):
+        return value
+    distribution, mask = unwrap(msg["fn"], msg["mask"])
+    if mask is None or not value.numel():
+        return value
+    support, filler = distribution.support, torch.zeros_like(value)
+    if not support.is_discrete:
+        transform = biject_to(support)
+        filler = transform(value.new_zeros(transform.inverse_shape(value.shape))).detach()
+    return torch.where(mask.reshape(mask.shape + (1,) * support.event_dim), value, filler)
+
+
 def element_log_prob(msg: Message, value: Tensor | None = None) -> Tensor:
     """The log probability of each element: zero where it is masked, and not scaled."""
     distribution, mask = unwrap(msg["fn"], msg["mask"])
-    log_prob = distribution.log_prob(msg["value"] if value is None else value)
+    log_prob = distribution.log_prob(_scorable(msg) if value is None else value)
     return log_prob if mask is None else torch.where(mask, log_prob, 0)
 
 
@@ -79,7 +100,7 @@ def weighted(msg: Message, log_prob: Tensor) -> Tensor:
 
 def total_log_prob(msg: Message) -> Tensor:
     """What the site adds to the log density."""
-    return weighted(msg, msg["fn"].log_prob(msg["value"]))
+    return weighted(msg, msg["fn"].log_prob(_scorable(msg)))
 
 
 def by_row(elements: Tensor, axis: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Private copies of the modules that a user passes in."""
 
 import copy
+import inspect
 import weakref
 from typing import Any
 
@@ -17,7 +18,8 @@ def snapshot(*programs: Any) -> tuple[Any, ...]:
     messenger guide cannot be copied again, and torch refuses to copy a computed tensor, such as
     that of `weight_norm`. This mends all three.
     """
-    owners = [getattr(program, "__self__", program) for program in programs]
+    # Pyro's handlers keep what they wrap.
+    owners = [getattr(inner, "__self__", inner) for inner in map(inspect.unwrap, programs)]
     modules = [m for owner in owners if isinstance(owner, nn.Module) for m in owner.modules()]
     memo: dict[int, Any] = {}
     for module in modules:

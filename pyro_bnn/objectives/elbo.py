@@ -63,7 +63,9 @@ def elbo_terms(
             continue
         if msg["is_observed"] and (name in row_sites or not is_factor(msg)):
             parts["rows" if name in row_sites else "other"].append(-total_log_prob(msg))
-        elif msg["is_observed"] or name in drawn:  # A site that the guide lacks follows its prior.
+        elif (
+            msg["is_observed"] or name in drawn
+        ):  # A loss that enumerates lets the guide lack sites.
             if not (training and name in exact):
                 parts["sampled_kl"].append(-total_log_prob(msg))
             parts["kl"].append(exact[name][1] if name in exact else parts["sampled_kl"][-1])
@@ -71,19 +73,12 @@ def elbo_terms(
     for name, msg in drawn.items():
         if is_deterministic(msg) or (training and name in replaced):
             continue
-        # The model's scale and mask say how much of a site counts, whatever the guide declares.
-        log_q = weighted(scored.get(name, msg), _log_prob_like(msg, scored.get(name, msg)))
+        log_q = total_log_prob(msg)
         parts["sampled_kl"].append(log_q)
         if name not in replaced:
             parts["kl"].append(log_q)
     zero = next(term for terms in parts.values() for term in terms).new_zeros(())
     return Terms(*(sum(terms, zero) for terms in parts.values()))
-
-
-def _log_prob_like(msg: Message, other: Message) -> Tensor:
-    """The site's log probability, with the event dimensions of `other` summed too."""
-    extra = max(other["fn"].event_dim - msg["fn"].event_dim, 0)
-    return sum_rightmost(msg["fn"].log_prob(msg["value"]), extra)
 
 
 def _closed_forms(
@@ -103,12 +98,18 @@ def _closed_forms(
         if msg["is_observed"] or name not in drawn:
             continue
         source = origin[id(drawn[name]["value"])]
-        if position[source] > latest:
+        if position[source] > latest and _count_alike(drawn[source], msg):
             kl = _kl(drawn[source]["fn"], msg["fn"])
             if kl is not None:
                 exact[name] = source, weighted(msg, kl)
         latest = max(latest, position[source])
     return exact
+
+
+def _count_alike(a: Message, b: Message) -> bool:
+    """Whether two sites have one plain scale and no mask, as the two halves of a KL must."""
+    plain = all(m["mask"] is None and not isinstance(m["scale"], Tensor) for m in (a, b))
+    return plain and a["scale"] == b["scale"]
 
 
 def _kl(guide: Any, prior: Any) -> Tensor | None:

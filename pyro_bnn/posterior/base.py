@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from ..model.data import bind, copy_inputs
-from ..model.dataset import Dataset, load_dataset
+from ..model.data import bind, column_names, copy_inputs
+from ..model.dataset import Dataset, Hidden, load_dataset
 from ..model.description import BLOCK_ELEMENTS
+from ..model.faults import require_reads_targets
 from ..model.parameters import Parameters
 from ..model.sites import Message, by_row, element_log_prob, is_deterministic, run
 from ..runtime import derive_seed, require_count, resolve_seed
@@ -128,7 +129,7 @@ class Posterior(ABC):
 
         def function(index: int, x: Any) -> Tensor:
             values = {name: value[index] for name, value in draws.items()}
-            data = bind(self._model, x, None, hidden=self._targets)
+            data = bind(self._model, self._checked(x), None, hidden=self._hidden.targets)
             with self._parameters.running(derive_seed(seed, 2, index)):
                 sites = run(self._model, data, values)
             msg = sites[site or [n for n in sites if not is_deterministic(sites[n])][-1]]
@@ -159,19 +160,29 @@ class Posterior(ABC):
             raise ValueError(f"method must be 'sampling', not {method!r}")
         x, seed = copy_inputs(x), resolve_seed(seed)
         evaluate = partial(self._on_new_rows, draws=draws, seed=seed, progress=progress)
-        evaluation = evaluate(self._model, x, None, hidden=self._targets)
+        try:
+            evaluation = evaluate(self._model, x, None, hidden=self._hidden)
+        except (AttributeError, TypeError) as error:
+            error.add_note("In a prediction, the model is called with None for its targets.")
+            raise
         name = self._choose_site(evaluation.dataset, site)
+        description = evaluation.dataset.description
+        fixed = description.sites[name].kind == "observed" and description.sites[name].has_value
+        if fixed and x is not None and description.rows.entangled is not None:
+            raise ValueError(
+                f"the model fixes the value of {name!r}; pass it as y to the fit instead"
+            )
 
         def with_targets(y: Any) -> Evaluation:
             if isinstance(x, DataLoader):
                 if y is not x:
                     raise TypeError("for a DataLoader's rows, pass the same loader in place of y")
                 return evaluate(self._model, x, None)
-            if len(self._targets) > 1 and not isinstance(y, Mapping):
+            if len(self._hidden.targets) > 1 and not isinstance(y, Mapping):
                 value = torch.as_tensor(y).to(evaluation.dataset.description.sites[name].typical)
                 model = pyro.condition(self._model, {name: value})
-                return evaluate(model, x, None, hidden=self._targets)
-            return evaluate(self._model, x, y, hidden=self._targets)
+                return evaluate(model, x, None, hidden=self._hidden)
+            return evaluate(self._model, x, y, hidden=self._hidden)
 
         return Prediction(evaluation, name, with_targets)
 
@@ -187,6 +198,7 @@ class Posterior(ABC):
 
     def log_likelihood(self, *, draws: int | None = None, seed: int | None = None) -> Tensor:
         """The log likelihood of each fitted row under each draw, shaped (chain, draw, row)."""
+        self._require_every_latent()
         axes = self.dataset.description.scored_axes
         if not axes:
             raise ValueError("no observed site of the model has rows to score")
@@ -256,16 +268,38 @@ class Posterior(ABC):
         return min(1000, max(100, 10**8 // self._size))
 
     @property
-    def _targets(self) -> tuple[str, ...]:
-        return () if self._dataset is None else self._dataset.data.targets
+    def _hidden(self) -> Hidden:
+        if self._dataset is None:
+            return Hidden()
+        return Hidden(self._dataset.data.targets, self._dataset.data.arity)
+
+    @property
+    def _summed_out(self) -> list[str]:
+        """The latent sites, one for each row, that there are no draws of."""
+        return [name for name in self.dataset.description.latents if name not in self._shapes]
+
+    def _require_every_latent(self) -> None:
+        if self._summed_out:
+            raise ValueError(f"there are no draws of {self._summed_out[0]!r} to score the rows at")
+
+    def _checked(self, x: Any) -> Any:
+        given, fitted = column_names(x), self._dataset.data.columns if self._dataset else ()
+        if given and fitted and given != fitted:
+            raise ValueError(f"x has the columns {given}, but the fit had {fitted}, in that order")
+        return x
 
     def _count(self, draws: int | None) -> int:
         return self._default_draws if draws is None else require_count("draws", draws)
 
     @property
+    def _draws_read_rows(self) -> bool:
+        """Whether one draw may take a pass over all rows at once."""
+        return self.dataset.description.obstacle is not None
+
+    @property
     def _chunk_size(self) -> int:
         cost = self._size
-        if self._dataset is not None and self._dataset.description.obstacle is not None:
+        if self._dataset is not None and self._draws_read_rows:
             description = self._dataset.description
             cost += description.rows.count * description.row_cost
         return min(250, max(1, BLOCK_ELEMENTS // cost))
@@ -287,7 +321,7 @@ class Posterior(ABC):
         *,
         draws: int | None,
         seed: int,
-        hidden: tuple[str, ...] | None = None,
+        hidden: Hidden | None = None,
         progress: bool | None = False,
     ) -> Evaluation:
         count, outputs, own = self._count(draws), None, {}
@@ -297,7 +331,7 @@ class Posterior(ABC):
             own = {name: fitted.rows.site_axes[name] for name in fitted.row_latents}
         dataset, parameters = load_dataset(
             model,
-            x,
+            self._checked(x),
             y,
             self._parameters,
             seed,
@@ -305,8 +339,10 @@ class Posterior(ABC):
             outputs=outputs,
             given=self._shapes.keys(),
         )
-        if dataset.description.rows.count == 1:
+        if self._dataset is not None:
             dataset = dataset.with_row_latents(own)
+        if y is not None:
+            require_reads_targets(dataset, parameters)
         chunks = partial(self._chunks, count, seed)
         return Evaluation(dataset, parameters, chunks, count, seed, True, progress)
 

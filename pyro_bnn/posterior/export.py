@@ -33,12 +33,13 @@ def to_arviz(posterior: "Posterior", count: int, seed: int) -> xr.DataTree:
         fixed["constant_data"], dims["constant_data"] = _inputs(posterior)
         site_dims = {name: _dims(description, name) for name in description.sites}
         dims |= dict.fromkeys([*drawn, "prior", "prior_predictive", "observed_data"], site_dims)
-        if not is_prior:
+        if not is_prior and not posterior._summed_out:
             drawn["log_likelihood"] = _log_likelihood(posterior, count, seed)
             dims["log_likelihood"] = {
                 name: site_dims[name][: value.dim() - 1]
                 for name, value in drawn["log_likelihood"].items()
             } | {name: [site_dims[name][axis]] for name, axis in description.scored_axes.items()}
+        if not is_prior:
             fixed["observed_data"] = _observed(posterior)
     drawn["sample_stats"] = posterior._sample_stats(count, seed)
     drawn = {g: {n: posterior.by_chain(v) for n, v in found.items()} for g, found in drawn.items()}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, distributions
 
@@ -10,9 +11,15 @@ from ..model.description import Site
 from ..model.sites import Message
 from .vectorise import Tensors
 
-# Where a distribution has no closed form for something, this many values a draw stand in.
+# More nodes would reach levels that float32 rounds to 1.
+_NODES = 10
+# Where a distribution has no distribution function, this many values a draw stand in.
 STAND_INS = 64
 MANY_CLASSES = distributions.Categorical | distributions.OneHotCategorical
+
+
+class NoMoments(ValueError):
+    """The site's distribution cannot give its mean."""
 
 
 def distribution_of(msg: Message) -> Any:
@@ -33,7 +40,7 @@ def mean_of(msg: Message, site: Site | None = None) -> Tensor:
     try:
         return distribution.mean
     except NotImplementedError:
-        return _stand_ins(distribution).mean(0)
+        return _by_quadrature(distribution)[0]
 
 
 def moments_of(msg: Message, site: Site) -> Tensors:
@@ -48,7 +55,7 @@ def moments_of(msg: Message, site: Site) -> Tensors:
     try:
         return {"mean": mean, "variance": distribution.variance}
     except NotImplementedError:
-        return {"mean": mean, "variance": _stand_ins(distribution).var(0)}
+        return {"mean": mean, "variance": _by_quadrature(distribution)[1]}
 
 
 def entropy(probs: Tensor, binary: bool) -> Tensor:
@@ -65,6 +72,23 @@ def rank_of(msg: Message) -> Tensors:
     except NotImplementedError:
         draws = _stand_ins(distribution)
         return {"below": (draws < value).float().mean(0), "at": (draws == value).float().mean(0)}
+
+
+def _by_quadrature(distribution: Any) -> tuple[Tensor, Tensor]:
+    """The mean and variance, from quantiles. Random values would pass for epistemic variance."""
+    nodes, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(_NODES))
+    shape = (-1, *[1] * len(distribution.batch_shape))
+    try:
+        like = distribution.icdf(torch.tensor(0.5))
+        values = distribution.icdf(torch.special.ndtr(nodes).reshape(shape).to(like))
+    except NotImplementedError:
+        raise NoMoments(
+            f"{type(distribution).__name__} has neither moments nor quantiles; predict a "
+            "deterministic site with site="
+        ) from None
+    weights = (weights / weights.sum()).reshape(shape).to(like)
+    mean = (weights * values).sum(0)
+    return mean, (weights * (values - mean).square()).sum(0)
 
 
 def _stand_ins(distribution: Any) -> Tensor:

@@ -5,12 +5,15 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import pyro
 import pyro.distributions as dist
 import torch
+from pyro.nn import PyroModule
 from torch import Tensor, nn
 from torch.distributions import biject_to
 
 from ..distributions.tools import unwrap
+from ..guides import Guide
 from ..model.data import Data, bind
 from ..model.dataset import Dataset
 from ..model.parameters import Parameters
@@ -22,6 +25,16 @@ from .base import Posterior
 from .diagnostics import Diagnostics
 from .evaluation import concatenate
 from .vectorise import Tensors
+
+
+def _evict_namesakes(guide: Any, args: Any) -> None:
+    """A `PyroModule` would take over another guide's values of the same names from Pyro's store."""
+    store = pyro.get_param_store()
+    stored = dict(store.named_parameters())
+    for own, parameter in guide.named_parameters(guide._pyro_name):
+        for name in {own, own.removesuffix("_unconstrained")}:
+            if stored.get(name, parameter) is not parameter:
+                del store[name]
 
 
 class GuidePosterior(Posterior):
@@ -44,13 +57,21 @@ class GuidePosterior(Posterior):
         parameters = self._parameters.with_values(own)
         if isinstance(self._guide, nn.Module):
             with parameters.active():
-                return snapshot(self._guide)[0]
+                (copy,) = snapshot(self._guide)
+            if isinstance(copy, PyroModule):
+                copy.register_forward_pre_hook(_evict_namesakes)
+            return copy
 
         def guide(*args: Any, **kwargs: Any) -> Any:
             with parameters.active():
                 return self._guide(*args, **kwargs)
 
         return guide
+
+    @property
+    def _draws_read_rows(self) -> bool:
+        guide = self._guide
+        return super()._draws_read_rows or (isinstance(guide, Guide) and guide.needs_all_rows)
 
     @cached_property
     def _sites(self) -> dict[str, Message]:
@@ -79,6 +100,7 @@ class GuidePosterior(Posterior):
     ) -> tuple[Tensor, Tensor]:
         description, count = self.dataset.description, self._count(draws)
         description.require_targets()
+        self._require_every_latent()
         if not self._has_density:
             raise ValueError("the guide is a point mass, at least in part, so it has no density")
 
@@ -89,7 +111,7 @@ class GuidePosterior(Posterior):
 
         # One seed gives the same draws for each block of rows, and the same as `_chunks`.
         blocks = self.dataset.blocks(
-            description.row_cost * self._chunk_size, whole=description.obstacle is not None
+            description.row_cost * self._chunk_size, whole=self._draws_read_rows
         )
         rows: Any = 0.0
         with progress_bar("free energy", description.rows.count, progress) as bar:
@@ -101,7 +123,7 @@ class GuidePosterior(Posterior):
         return fit + found["sampled_kl"], fit + found["kl"]
 
     def _sample_stats(self, count: int, seed: int) -> Tensors:
-        if self._dataset is None or not self._has_density:
+        if self._dataset is None or self._summed_out or not self._has_density:
             return {}
         return {"log_weight": -self.free_energy_terms(draws=count, seed=seed)[0]}
 

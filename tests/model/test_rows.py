@@ -109,6 +109,10 @@ def centring(x, y=None):
     plated(x - x.mean(0), y)
 
 
+def by_maximum(x, y=None):
+    plated(x / x.round().clamp(max=1).max(), y)
+
+
 def summed_factor(x, y):
     pyro.factor("fit", -(x @ weights() - y).square().sum())
 
@@ -121,7 +125,13 @@ def rescaled(x, y=None):
 
 @pytest.mark.parametrize(
     ("model", "cause"),
-    [(per_row_latent, "'own'"), (centring, "'y'"), (rescaled, "'y'"), (summed_factor, "axis")],
+    [
+        (per_row_latent, "'own'"),
+        (centring, "'y'"),
+        (by_maximum, "'y'"),
+        (rescaled, "'y'"),
+        (summed_factor, "axis"),
+    ],
 )
 def test_rows_that_cannot_be_parted_are_refused_by_name_and_fit_whole(model, cause):
     x, y = torch.randn(30, 2), torch.randn(30)

@@ -1,12 +1,13 @@
 """The table from ATen operators to JAX. Importing a family's file enters its operators."""
 
-from . import elementwise, indexing, layers, linalg, random, reductions, shapes
+from . import elementwise, gamma, indexing, layers, linalg, random, reductions, shapes
 from .table import OPERATORS, RANDOM
 
 __all__ = [
     "OPERATORS",
     "RANDOM",
     "elementwise",
+    "gamma",
     "indexing",
     "layers",
     "linalg",

@@ -66,20 +66,3 @@ def _apply_mask(mask: Array, x: Array, p: float, train: bool | None) -> tuple[Ar
 @random_operator("native_dropout", finish=_apply_mask, noise_part=1)
 def dropout(key: Array, like: ShapeDtypeStruct, x: Array, p: float, train: bool | None) -> Array:
     return jax.random.bernoulli(key, 1.0 if train is False else 1 - p, like.shape)
-
-
-@jax.custom_jvp
-def _with_implicit_gradient(drawn: Array, concentration: Array) -> Array:
-    return drawn
-
-
-_with_implicit_gradient.defjvps(
-    None,
-    lambda tangent, _, drawn, concentration: tangent * lax.random_gamma_grad(concentration, drawn),
-)
-
-
-@random_operator("_standard_gamma", finish=_with_implicit_gradient)
-def gamma(key: Array, like: ShapeDtypeStruct, concentration: Array) -> Array:
-    drawn = jax.random.gamma(key, lax.stop_gradient(concentration), like.shape, like.dtype)
-    return jnp.maximum(drawn, jnp.finfo(like.dtype).tiny)
