@@ -20,6 +20,8 @@ class Problem:
         true_log_prob: From `(x, y)` to each row's log density under the truth. With it, `compare`
             gives normalised free energies and generalisation errors.
         rlct: The real log canonical threshold, where it is known.
+        multiplicity: That of the threshold. The normalised free energy grows as
+            `rlct * log(n) - (multiplicity - 1) * log(log(n))`.
     """
 
     model: Callable[..., Any]
@@ -27,6 +29,7 @@ class Problem:
     _: KW_ONLY
     true_log_prob: Callable[[Any, Any], Tensor] | None = None
     rlct: float | None = None
+    multiplicity: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("model", "simulate"):
