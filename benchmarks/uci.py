@@ -32,7 +32,7 @@ def main():
         held_out = np.isin(np.arange(len(rows)), np.array(line.replace(",", " ").split(), int))
         train, test = ((part[:, :-1], part[:, -1]) for part in (rows[~held_out], rows[held_out]))
         job = Job(table_model(*train, None, HIDDEN, split), train, test)
-        comparison = run_comparison(job, options.method, None, split)
+        comparison = run_comparison(job, options.method, split)
         print(f"split {split}\n{comparison}\n", flush=True)
         tables.append(comparison.table[["test_log_density", "rmse", "coverage", "seconds"]])
     print(pd.concat(tables).groupby(level=0, sort=False).agg(["mean", "sem"]).round(3).to_string())

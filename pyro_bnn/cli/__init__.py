@@ -4,7 +4,15 @@ from pathlib import Path
 
 import click
 
-METHODS = ("mean-field", "full-covariance", "low-rank", "nuts")
+METHODS = (
+    "mean-field",
+    "full-covariance",
+    "low-rank",
+    "gaussian-flow",
+    "gamma-flow",
+    "collapsed",
+    "nuts",
+)
 HIDDEN = 50
 _COUNT = click.IntRange(min=1)
 
@@ -41,6 +49,11 @@ def main() -> None:
 )
 @click.option("--hidden", type=_COUNT, help=f"Hidden units for a CSV file.  [default: {HIDDEN}]")
 @click.option("--draws", type=_COUNT, help="NUTS's draws a chain, and its steps of warm-up.")
+@click.option(
+    "--anneal/--no-anneal",
+    default=None,
+    help="Estimate the true free energy, for variational gaps. By default for small models.",
+)
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
 def compare(
     source: str,
@@ -52,6 +65,7 @@ def compare(
     drop: tuple[str, ...],
     hidden: int | None,
     draws: int | None,
+    anneal: bool | None,
     seed: int,
 ) -> None:
     """Fit guides and NUTS to SOURCE, and compare them.
@@ -75,7 +89,7 @@ def compare(
             out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise click.ClickException(f"cannot make the folder {out}: {error.strerror}") from None
-    comparison = run_comparison(job, methods, draws, seed)
+    comparison = run_comparison(job, methods, seed, draws=draws, anneal=anneal)
     click.echo(comparison)
     if out is not None:
         comparison.save(out)

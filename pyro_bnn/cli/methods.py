@@ -2,13 +2,16 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import click
 from pyro.infer.autoguide import AutoLowRankMultivariateNormal, AutoMultivariateNormal
 
 from ..diagnostics.comparison import Comparison, compare
-from ..guides import MeanField
+from ..guides import Collapsed, Flow, MeanField
+from ..guides.output_layer import find_output_layer
 from ..inference.nuts import nuts
 from ..inference.svi import FitError, svi
 from ..model.dataset import load_dataset
@@ -20,6 +23,9 @@ GUIDES = {
     "mean-field": MeanField,
     "full-covariance": AutoMultivariateNormal,
     "low-rank": lambda model: AutoLowRankMultivariateNormal(model, rank=10, init_scale=0.02),
+    "gaussian-flow": partial(Flow, base="gaussian"),
+    "gamma-flow": partial(Flow, base="generalized_gamma"),
+    "collapsed": Collapsed,
 }
 MAX_FULL_COVARIANCE = 200
 """Latent values beyond which a low-rank covariance takes the full one's place."""
@@ -36,11 +42,16 @@ class Plan:
     size: int
     rows: int
     separable: bool
+    collapsible: bool
 
     @classmethod
     def of(cls, job: Job) -> "Plan":
-        description = load_dataset(job.model, *job.train, Parameters(), 0)[0].description
-        return cls(job, description.size, description.rows.count, description.obstacle is None)
+        dataset, parameters = load_dataset(job.model, *job.train, Parameters(), 0)
+        description, collapsible = dataset.description, False
+        with suppress(ValueError), parameters.running(0):
+            collapsible = bool(find_output_layer(description))
+        separable = description.obstacle is None
+        return cls(job, description.size, description.rows.count, separable, collapsible)
 
     @property
     def work(self) -> int:
@@ -48,15 +59,19 @@ class Plan:
 
     def default_methods(self) -> list[str]:
         correlated = "full-covariance" if self.size <= MAX_FULL_COVARIANCE else "low-rank"
+        guides = ["mean-field", correlated]
+        if self.work <= LIGHT_WORK:
+            guides += ["gaussian-flow", "gamma-flow"]
         if self.work <= MAX_NUTS_WORK:
-            return ["mean-field", correlated, "nuts"]
+            return [*guides, *["collapsed"] * self.collapsible, "nuts"]
         click.echo("NUTS would take long on this many rows; --method nuts runs it", err=True)
-        return ["mean-field", correlated]
+        return guides
 
     def fit(self, method: str, draws: int | None, seed: int) -> Posterior:
         model, (x, y) = self.job.model, self.job.train
         if method != "nuts":
-            batch_size = BATCH_SIZE if self.separable and self.rows > MAX_FULL_BATCH else None
+            in_batches = self.separable and self.rows > MAX_FULL_BATCH and method != "collapsed"
+            batch_size = BATCH_SIZE if in_batches else None
             return svi(model, GUIDES[method](model), x, y, batch_size=batch_size, seed=seed)
         light = self.work <= LIGHT_WORK
         draws = draws or (1000 if light else 400)
@@ -64,7 +79,14 @@ class Plan:
         return nuts(model, x, y, warmup=draws, draws=draws, max_tree_depth=depth, seed=seed)
 
 
-def run_comparison(job: Job, methods: Sequence[str], draws: int | None, seed: int) -> Comparison:
+def run_comparison(
+    job: Job,
+    methods: Sequence[str],
+    seed: int,
+    *,
+    draws: int | None = None,
+    anneal: bool | None = None,
+) -> Comparison:
     """A method that fails is reported and left out, so that the others' work is not lost."""
     try:
         plan = Plan.of(job)
@@ -86,6 +108,7 @@ def run_comparison(job: Job, methods: Sequence[str], draws: int | None, seed: in
         posteriors,
         test=job.test,
         truth=job.truth,
+        anneal=anneal,
         seed=seed,
         input_names=job.input_names,
         target_name=job.target_name,

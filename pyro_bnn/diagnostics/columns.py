@@ -1,5 +1,6 @@
 """The table's columns. To add one, write its function and list it in `columns_of`."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,6 +35,7 @@ def columns_of(study: Study) -> Iterator[Column]:
     yield Column("free_energy", free_energy)
     if study.true_log_prob is not None:
         yield Column("normalised_free_energy", normalised_free_energy)
+    yield Column("variational_gap", variational_gap)
     yield Column("importance_bound", importance_bound)
     yield Column("importance_k", importance_pareto_k, has_error=False)
     yield Column("test_log_density", test_log_density)
@@ -61,7 +63,25 @@ def _per_site(name: str, cell: Callable[..., Estimate], sites: Sequence[str]) ->
 
 def free_energy(study: Study, fit: Fit) -> Estimate:
     study.require_same_rows(fit)
+    if fit.diagnostics.method == "nuts":
+        study.require_annealing(fit)
+        if fit.free_energy.is_bound:
+            raise Blank(f"the annealing runs disagree, and give only {fit.free_energy}")
     return fit.free_energy
+
+
+def variational_gap(study: Study, fit: Fit) -> Estimate:
+    """The true free energy comes from annealing, so it needs no converged chains."""
+    exact = next(
+        (each for each in study.reference_first if each.diagnostics.method == "nuts"), None
+    )
+    if exact is None:
+        raise Blank("the true free energy needs a NUTS fit")
+    truth, own = free_energy(study, exact), free_energy(study, fit)
+    if fit is exact:
+        return Estimate(0.0, 0.0)
+    study.require_same_model(fit, exact)
+    return Estimate(own.value - truth.value, math.hypot(own.stderr, truth.stderr))
 
 
 def normalised_free_energy(study: Study, fit: Fit) -> Estimate:

@@ -81,6 +81,7 @@ def compare(
     reference: str | Posterior | None = None,
     sites: Iterable[str] = (),
     truth: Truth | None = None,
+    anneal: bool | None = None,
     draws: int | None = None,
     seed: int | None = None,
     progress: bool | None = None,
@@ -99,6 +100,8 @@ def compare(
         sites: Sites whose means and spreads are measured against the reference's, and plotted.
         truth: A `singular.Problem`. Its `true_log_prob` adds the normalised free energy and the
             generalisation error.
+        anneal: Whether to estimate the true free energy of a NUTS fit, and so each guide's
+            variational gap. By default, where rows times latent values are at most 50,000.
         draws: How many draws each estimate uses; by default as for `Posterior.predict`.
         input_names: The names of the input columns, for plots.
         target_name: The name of the target, for plots.
@@ -109,6 +112,7 @@ def compare(
         reference=reference,
         sites=sites,
         truth=truth,
+        anneal=anneal,
         draws=draws,
         seed=seed,
         input_names=input_names,

@@ -158,8 +158,9 @@ class Fit:
 
     @cached_property
     def free_energy(self) -> Estimate:
+        draws = self.draws if self.is_guide else None
         with refusal_as_blank():
-            return self.posterior.free_energy(draws=self.draws, seed=self.seed, progress=False)
+            return self.posterior.free_energy(draws=draws, seed=self.seed, progress=False)
 
     @cached_property
     def log_ratios(self) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 
 from ..model.dataset import Dataset
 from ..model.parameters import Parameters
-from ..model.sites import run
+from ..model.sites import is_deterministic, run, total_log_prob
 
 
 def to_numpy(values: Any) -> np.ndarray:
@@ -40,6 +40,17 @@ def observed_values(dataset: Dataset, parameters: Parameters) -> dict[str, np.nd
                 raise ValueError(f"y holds no value for the site {name!r}")
             parts[name].append(to_numpy(sites[name]["value"]))
     return {name: np.concatenate(parts[name], axis) for name, axis in axes.items()}
+
+
+def log_joint(dataset: Dataset, parameters: Parameters, draw: Mapping[str, torch.Tensor]) -> float:
+    description, total = dataset.description, 0.0
+    values = {name: draw[name].to(site.typical) for name, site in description.latents.items()}
+    for index, block in enumerate(dataset.blocks(whole=description.obstacle is not None)):
+        with parameters.running(0), torch.no_grad():
+            for name, msg in run(dataset.model, block, values).items():
+                if not is_deterministic(msg) and (index == 0 or name in description.rows.site_axes):
+                    total += float(total_log_prob(msg))
+    return total
 
 
 def fingerprint(dataset: Dataset) -> frozenset[bytes]:

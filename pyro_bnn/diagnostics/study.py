@@ -1,6 +1,7 @@
 """What `compare` was given, checked: the fits, their reference, and the truth."""
 
 import difflib
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -15,7 +16,10 @@ from ..posterior.base import Posterior
 from ..runtime import require_count, resolve_seed
 from .blank import Blank
 from .fit import Fit
-from .rows import over_blocks, to_numpy
+from .rows import log_joint, over_blocks, to_numpy
+
+MAX_ANNEALED_WORK = 50_000
+"""Rows times latent values, up to which the true free energy is estimated by default."""
 
 
 class Truth(Protocol):
@@ -34,6 +38,7 @@ class Study:
         reference: str | Posterior | None,
         sites: Iterable[str],
         truth: Truth | None,
+        anneal: bool | None,
         draws: int | None,
         seed: int | None,
         input_names: Sequence[str] | None,
@@ -51,6 +56,7 @@ class Study:
         self.sites = _names(sites)
         self.input_names = None if input_names is None else _names(input_names)
         self.target_name = target_name
+        self.anneal = anneal
         self._check_sites()
         self._check_test()
 
@@ -81,6 +87,28 @@ class Study:
         anchor = self.anchor or fit
         if fit.fingerprint != anchor.fingerprint:
             raise Blank(f"it was fitted to other rows than {anchor.name!r}, so is not comparable")
+
+    def require_same_model(self, fit: Fit, other: Fit) -> None:
+        """Two models are taken as one if they give one draw of the fit the same log density."""
+        draw = {name: value[0] for name, value in fit.posterior.sample(1, seed=fit.seed).items()}
+        shapes = [
+            {name: site.typical.shape for name, site in each.fitted.description.latents.items()}
+            for each in (fit, other)
+        ]
+        if shapes[0] != shapes[1] or not math.isclose(
+            log_joint(fit.fitted, fit.posterior.parameters, draw),
+            log_joint(other.fitted, other.posterior.parameters, draw),
+            rel_tol=1e-5,
+            abs_tol=1e-3,
+        ):
+            raise Blank(f"it is the fit of another model than {other.name!r}")
+
+    def require_annealing(self, fit: Fit) -> None:
+        description = fit.fitted.description
+        if self.anneal is False:
+            raise Blank("annealing was turned off")
+        if self.anneal is None and description.size * description.rows.count > MAX_ANNEALED_WORK:
+            raise Blank("annealing a model of this size takes minutes; turn on the option anneal")
 
     @cached_property
     def outputs(self) -> dict[str, bool]:

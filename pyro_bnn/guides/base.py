@@ -83,6 +83,8 @@ class Guide(nn.Module, ABC):
                 self.prepare(describe(self.model, as_called(args, kwargs)))
         store = pyro.get_param_store()
         for name, parameter in self.named_parameters(type(self).__name__):
+            if not parameter.requires_grad:  # Pyro would thaw it.
+                continue
             if name in store and store[name] is not parameter:
                 del store[name]  # Another guide's, which Pyro would otherwise train in its place.
             pyro.param(name, parameter)

@@ -24,7 +24,7 @@ class FlatGuide(Guide):
             self.loc.copy_(torch.cat(parts))
 
     def emit_flat(self, flat: Tensor, log_density: Tensor) -> dict[str, Tensor]:
-        """Give every site its part of `flat`, whose log density is its source's plus `log_density`."""
+        """Give every site its part of `flat`. `log_density` adds to that of the auxiliary draws."""
         point = dist.Delta(flat, log_density, event_dim=1)
         flat = self.sample_auxiliary("flat", point)
         parts = flat.split([shape.numel() for shape in self.shapes.values()], -1)

@@ -102,7 +102,7 @@ class OutputLayer:
 
 
 def solve(tril: Tensor, vectors: Tensor, *, transposed: bool = False) -> Tensor:
-    """Solve each output's vector against its triangular factor, or against the factor's transpose."""
+    """Solve each output's vector against its triangular factor, or the factor's transpose."""
     columns = vectors.T[None] if len(tril) == 1 else vectors[..., None]
     solved = torch.linalg.solve_triangular(
         tril.mT if transposed else tril, columns, upper=transposed

@@ -27,7 +27,7 @@ def as_product(func: Any, args: Any) -> Product | None:
 
 
 class Uses(TorchFunctionMode):
-    """Counts the computations that read each watched tensor, and keeps its product with a result."""
+    """Counts the computations that read each watched tensor, and keeps its last product."""
 
     def __init__(self, watched: Mapping[str, Tensor]) -> None:
         super().__init__()

@@ -19,8 +19,8 @@ from ..compile.graph import Graph
 from ..compile.keys import random_key
 from ..compile.translate import evaluate
 from ..model.data import Data
+from ..objectives.compiling import compile_checked, nudged
 from .batches import Loaded, Shuffled
-from .compiling import compile_checked, nudged
 from .training import BETAS, Training
 
 _ADAM = optax.scale_by_adam(*BETAS)

@@ -20,8 +20,8 @@ from ..model.snapshot import snapshot
 from ..objectives.log_joint import LogJoint
 from ..posterior.base import Posterior
 from ..posterior.diagnostics import Diagnostics
-from ..posterior.empirical import DrawsPosterior
 from ..posterior.evaluation import concatenate
+from ..posterior.exact import ExactPosterior
 from ..posterior.vectorise import Tensors, map_draws
 from ..runtime import derive_seed, require_count, resolve_seed
 
@@ -97,7 +97,7 @@ def nuts(
     values = _constrain(joint, data, parameters, flat)
 
     def posterior_with(diagnostics: Diagnostics) -> Posterior:
-        return DrawsPosterior(
+        return ExactPosterior(
             model, values, parameters, dataset, diagnostics, chains=chains, stats=stats
         )
 

@@ -18,9 +18,9 @@ from ..compile.operators import RANDOM
 from ..compile.translate import evaluate
 from ..model.data import Data
 from ..model.parameters import Parameters
+from ..objectives.compiling import compile_checked, nudged
 from ..objectives.log_joint import LogJoint
 from .chains import Potential, Settings, compile_chain
-from .compiling import compile_checked, nudged
 
 
 def make_potential(

@@ -32,7 +32,8 @@ def explain_failure(
 def require_reads_targets(dataset: Dataset, parameters: Parameters) -> None:
     """Refuse a model that observes the same with and without `y`, as under `poutine.condition`."""
     description = dataset.description
-    names = [name for name, site in description.of_kind("observed").items() if site.has_value]
+    observed = description.of_kind("observed")
+    names = [n for n in description.scored_axes if n in observed and observed[n].has_value]
     if not (names and description.sample.targets):
         return
     try:

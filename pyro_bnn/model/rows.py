@@ -35,8 +35,8 @@ def find_rows(
 ) -> Rows:
     """The rows behind the run `messages`. `outputs` are the observed sites, with known axes.
 
-    Rows are separable if each of several parts of them gives each row the log probability that it had
-    among all, and leaves every other site as it was.
+    Rows are separable if each of several parts of them gives each row the log probability that it
+    had among all, and leaves every other site as it was.
     """
     lengths = {tensor.shape[0] for tensor in data.tensors.values() if tensor.dim()}
     options = {name: _row_options(messages[name], axis) for name, axis in outputs.items()}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to
 
+from ..distributions.tools import unwrap
 from ..model.data import Data
 from ..model.description import Description
 from ..model.sites import Message, Sites, is_deterministic, total_log_prob
@@ -52,6 +53,21 @@ class LogJoint:
         messages, log_det = self.run(flat, data)
         scored = (total_log_prob(msg) for msg in messages.values() if not is_deterministic(msg))
         return -sum(scored, log_det)
+
+    def prior_and_likelihood(self, flat: Tensor, data: Data) -> tuple[Tensor, Tensor]:
+        """The log density of `flat` under draws from the model, and the rest of the log joint."""
+        messages, log_prior = self.run(flat, data)
+        rest = flat.new_zeros(())
+        for msg in messages.values():
+            if is_deterministic(msg):
+                continue
+            if msg["is_observed"]:
+                rest = rest + total_log_prob(msg)
+                continue
+            # A draw ignores the site's scale, so that belongs to the rest.
+            drawn = unwrap(msg["fn"])[0].log_prob(msg["value"]).sum()
+            log_prior, rest = log_prior + drawn, rest + (total_log_prob(msg) - drawn)
+        return log_prior, rest
 
     def constrain(self, flat: Tensor, data: Data) -> dict[str, Tensor]:
         messages = self.run(flat, data)[0]

@@ -132,7 +132,11 @@ class Posterior(ABC):
             data = bind(self._model, self._checked(x), None, hidden=self._hidden.targets)
             with self._parameters.running(derive_seed(seed, 2, index)):
                 sites = run(self._model, data, values)
-            msg = sites[site or [n for n in sites if not is_deterministic(sites[n])][-1]]
+            name = site or [n for n in sites if not is_deterministic(sites[n])][-1]
+            lacking = [n for n, m in sites.items() if not (m["is_observed"] or n in values)][:-1]
+            if lacking and self._dataset is None:
+                raise ValueError(f"there are no draws of the site {lacking[0]!r}; pass data=(x, y)")
+            msg = sites[name]
             return msg["value"] if is_deterministic(msg) else mean_of(msg)
 
         return [partial(function, index) for index in range(n)]

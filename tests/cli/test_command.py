@@ -18,9 +18,14 @@ def table_of(folder, *arguments):
     return pd.read_csv(folder / "table.csv", index_col=0)
 
 
-def test_a_built_in_problem_compares_two_guides_with_nuts(tmp_path):
+def test_a_built_in_problem_compares_guides_with_nuts(tmp_path):
     table = table_of(tmp_path, "tanh", "--rows", 100, "--draws", 300)
-    assert list(table.index) == ["mean-field", "full-covariance", "nuts"]
+    assert (
+        " ".join(table.index)
+        == "mean-field full-covariance gaussian-flow gamma-flow collapsed nuts"
+    )
+    gaps = table["variational_gap"]
+    assert -0.3 < gaps["collapsed"] < 0.5 < gaps["gamma-flow"] < gaps["mean-field"]
     assert table["converged"].all()
     assert table["generalisation_error"].between(-0.02, 0.1).all()
     assert {"free_energy.png", "predictions.png", "traces.png"} <= {
@@ -54,7 +59,8 @@ def test_text_targets_are_classified(tmp_path):
     x = np.random.default_rng(0).normal(size=(150, 3)) + 5 * np.eye(3)[labels]
     frame = pd.DataFrame(x, columns=["a", "b", "c"]).assign(kind=np.array(["p", "q", "r"])[labels])
     frame.to_csv(tmp_path / "rows.csv", index=False)
-    options = "--target", "kind", "--hidden", 4, "--draws", 100
+    options = "--target", "kind", "--hidden", 4, "--draws", 100, "--no-anneal"
+    options += "--method", "mean-field", "--method", "nuts"
     table = table_of(tmp_path / "out", tmp_path / "rows.csv", *options)
     assert (table["accuracy"] > 0.9).all()
     assert table["calibration_error"].notna().all()

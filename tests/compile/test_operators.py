@@ -22,6 +22,7 @@ from torch.nn import functional as F
 
 from pyro_bnn.compile.operators import OPERATORS
 from pyro_bnn.compile.record import record
+from pyro_bnn.distributions.special import gammainc, gammaincinv
 
 aten = torch.ops.aten
 MASK = torch.tensor([True, False, True])
@@ -113,6 +114,12 @@ def max_pools(x):
 
 # fmt: off
 CASES = {
+    "incomplete gamma, with both gradients": (
+        lambda a, x, p: [gammainc(a, x), *(gammaincinv(a * k, p) for k in (0.1, 1, 30))],
+        positive(6),
+        positive(6),
+        unit(6),
+    ),
     "after exp": (lambda x: [x.exp().log(), x.exp() ** 2], real(3)),
     "smooth": (
         each("asinh atan cos cosh erf erfc exp exp2 expm1 i0 neg sin sinh ceil floor round trunc"),

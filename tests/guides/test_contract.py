@@ -1,6 +1,7 @@
 """What every guide must do. A new family is one more entry in `OURS`."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pyro
@@ -13,7 +14,13 @@ from pyro.infer import SVI, Predictive, Trace_ELBO, autoguide
 
 import pyro_bnn as bnn
 
-OURS = {"MeanField": bnn.guides.MeanField}
+SMALL = {"couplings": 2, "width": 8}
+OURS = {
+    "MeanField": bnn.guides.MeanField,
+    "FullCovariance": bnn.guides.FullCovariance,
+    "Flow": partial(bnn.guides.Flow, **SMALL),
+    "Collapsed": bnn.guides.Collapsed,
+}
 PYROS = {
     name: getattr(autoguide, name)
     for name in (
@@ -37,15 +44,16 @@ def constrained(x, y=None):
     with pyro.plate("pair", 2):
         weights = pyro.sample("weights", dist.Dirichlet(torch.ones(3)))
         scale = pyro.sample("scale", dist.HalfNormal(1.0))
+    out = pyro.sample("out", dist.Normal(torch.zeros(3), 1.0).to_event(1))
     with pyro.plate("data", len(x)):
-        pyro.sample("y", dist.Normal(share * x @ weights[0], scale.sum()), obs=y)
+        pyro.sample("y", dist.Normal((share * x * weights[0]) @ out, scale.sum()), obs=y)
 
 
 @every_guide
 def test_it_fits_compiled_to_the_exact_posterior(family):
     case = Linear.simulate(orthogonal=True)
     fit = bnn.svi(case.model, family(case.model), case.x, case.y, particles=4, seed=0)
-    assert fit.diagnostics.engine == "compiled"
+    assert fit.diagnostics.engine == ("compiled" if fit.params else None)
     case.assert_recovered(fit.sample(10_000, seed=0)["w"])
     assert fit.free_energy(seed=0).value == pytest.approx(case.free_energy, abs=0.1)
 
@@ -124,9 +132,9 @@ def test_it_runs_under_stock_pyro(family):
     case = Linear.simulate(orthogonal=True)
     family(case.model)(case.x[:, :2], case.y)  # Leaves parameters of the same names in the store.
     guide = family(case.model)
-    optimizer = pyro.optim.ClippedAdam({"lr": 0.05, "lrd": 0.995})
+    optimizer = pyro.optim.ClippedAdam({"lr": 0.05, "lrd": 0.99})
     stock = SVI(case.model, guide, optimizer, Trace_ELBO(4, vectorize_particles=False))
-    for _ in range(500):
+    for _ in range(300):
         stock.step(case.x, case.y)
     draws = Predictive(case.model, guide=guide, num_samples=300, return_sites=["w"])(case.x)["w"]
     case.assert_recovered(draws.reshape(300, 3), mean=0.4, covariance=0.4)

@@ -131,8 +131,7 @@ def test_a_users_guide_needs_only_setup_and_draw():
             values = {}
             for name, loc in zip(self.sites, self.locs, strict=True):
                 normal = dist.Normal(loc, self.log_scale.exp()).to_event()
-                free = pyro.sample(f"free {name}", normal, infer={"is_auxiliary": True})
-                values[name] = self.emit(name, free)
+                values[name] = self.emit(name, self.sample_auxiliary(name, normal))
             return values
 
     def model(y):

@@ -120,3 +120,10 @@ def test_a_posterior_shows_what_it_is():
     model = bnn.BNN(mlp(2, 3, 1), bnn.likelihoods.Gaussian())
     fit = quick_fit(model, torch.randn(5, 2), torch.randn(5))
     assert repr(fit) == "Posterior(svi, 14 latent values, eager)"
+
+
+def test_a_function_draw_needs_every_latent_site():
+    case = Linear.simulate()
+    (function,) = bnn.from_draws(case.model, {"v": torch.zeros(4, 3)}).functions(1)
+    with pytest.raises(ValueError, match="no draws of the site 'w'"):
+        function(case.x)

@@ -16,10 +16,11 @@ _MIN_NATS = 2.0
 
 
 def free_energy(study: Study, table: pd.DataFrame) -> Figure:
-    """Without a reference to trust, the test log density stands in for the gap."""
+    """Where a gap is not known, the free energy or the test log density stands in for it."""
+    energy = "variational_gap" if table["variational_gap"].notna().any() else "free_energy"
     has_gap = table["generalisation_gap"].notna().any()
     column = "generalisation_gap" if has_gap else "test_log_density"
-    known = (table[["free_energy", column]].abs() < np.inf).all(axis=1)
+    known = (table[[energy, column]].abs() < np.inf).all(axis=1)
     fits = [fit for fit in study.fits if known[fit.name]]
     if not fits:
         raise Blank("it needs test rows, and a guide with a free energy")
@@ -30,9 +31,9 @@ def free_energy(study: Study, table: pd.DataFrame) -> Figure:
         row = table.loc[fit.name]
         handles.append(
             ax.errorbar(
-                row["free_energy"],
+                row[energy],
                 row[column],
-                xerr=row["free_energy_se"],
+                xerr=row[f"{energy}_se"],
                 yerr=row[f"{column}_se"],
                 fmt=_MARKERS[index % len(_MARKERS)],
                 color=colour(study, fit),
@@ -40,8 +41,10 @@ def free_energy(study: Study, table: pd.DataFrame) -> Figure:
             )
         )
     if has_gap:
-        handles.append(ax.axhline(0, **GUIDE_LINE))
-        labels.append(study.trusted_reference().label)
+        line, reference = ax.axhline(0, **GUIDE_LINE), study.trusted_reference()
+        if reference not in fits:
+            handles.append(line)
+            labels.append(reference.label)
         ax.set_ylabel("generalisation gap (nats a row; lower is better)")
     else:
         ax.set_ylabel("test log density (nats a row; higher is better)")
@@ -49,7 +52,10 @@ def free_energy(study: Study, table: pd.DataFrame) -> Figure:
             ax.set_title(
                 literal(f"No gap is measured to {study.reference.label}", 70), color=WARNING
             )
-    ax.set_xlabel("free energy (nats; lower is a tighter bound)")
+    if energy == "variational_gap":
+        ax.set_xlabel("variational gap: KL(guide, posterior) in nats")
+    else:
+        ax.set_xlabel("free energy (nats; lower is a tighter bound)")
     ax.ticklabel_format(useOffset=False)
     ax.margins(0.12)
     left, right = ax.get_xlim()

@@ -1,4 +1,4 @@
-"""Compile Pyro code for an inference method, and check it while the method's own program builds."""
+"""Compile an objective, and check it while the program that uses it builds."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
