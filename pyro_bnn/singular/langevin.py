@@ -19,7 +19,7 @@ _FORGETFUL = 2000
 
 
 class _State(NamedTuple):
-    count: Array
+    steps: Array
     noise: Array
     squares: Array
     """The mean square of each gradient."""
@@ -52,7 +52,7 @@ def langevin(beta: float, tether: float, seed: int) -> Any:
     def update(gradients: Any, state: _State, offsets: Any) -> tuple[Any, _State]:
         flat, unravel = ravel_pytree(offsets)
         gradient = beta * ravel_pytree(gradients)[0]
-        count = state.count + 1
+        count = state.steps + 1
         rate = (1 / jnp.maximum(10 + count / 10, count - _FORGETFUL)).astype(flat.dtype)
         squares = state.squares + rate * (gradient**2 - state.squares)
         variance = squares + tether
