@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from cases import Linear, mlp
@@ -48,6 +50,7 @@ def test_nuts_and_compare_follow_the_device(tmp_path):
     assert fits["nuts"].to_arviz().log_likelihood["y"].shape == (2, 500, 60)
     comparison = bnn.compare(fits, test=(case.x, case.y), seed=0)
     assert abs(comparison.table.loc["guide", "generalisation_gap"]) < 0.01
+    assert comparison.table.loc["nuts", "free_energy"] == pytest.approx(case.free_energy, abs=0.4)
     assert comparison.save(tmp_path)
 
 
@@ -95,3 +98,29 @@ def test_networks_learn(engine, make):
     fit = bnn.svi(model, MeanField(model), x, y, steps=600, batch_size=64, seed=0)
     assert fit.diagnostics.engine == engine, fit.diagnostics.engine_reason
     assert (fit.predict(x, draws=20).probs.argmax(1).cpu() == y).float().mean() > 0.9
+
+
+def test_a_recurrent_network_fits_eagerly_too():
+    model = bnn.BNN(Recurrent(nn.LSTM).cuda(), bnn.likelihoods.Categorical())
+    x, y = torch.randn(20, 4, 8), torch.randint(3, (20,))
+    fit = bnn.svi(model, MeanField(model), x, y, steps=100, engine="eager", seed=0)
+    assert fit.history["loss"].iloc[-1] < fit.history["loss"].iloc[0]
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        bnn.guides.FullCovariance,
+        bnn.guides.Collapsed,
+        partial(bnn.guides.Flow, base="generalized_gamma", couplings=2),
+        partial(bnn.guides.Flow, base="truncated_generalized_gamma", couplings=2),
+    ],
+    ids=["full", "collapsed", "gamma", "truncated"],
+)
+def test_every_guide_follows_the_device(engine, family):
+    x = torch.randn(200, 2)
+    model = bnn.BNN(mlp(2, 3, 1).cuda(), bnn.likelihoods.Gaussian())
+    fit = bnn.svi(model, family(model), x, x[:, 0] + 0.3 * torch.randn(200), steps=3000, seed=0)
+    assert fit.diagnostics.engine == engine, fit.diagnostics.engine_reason
+    assert (fit.predict(x).mean[:, 0].cpu() - x[:, 0]).abs().mean() < 0.2
+    assert fit.free_energy(seed=0).value == pytest.approx(fit.history["loss"][-200:].mean(), abs=1)

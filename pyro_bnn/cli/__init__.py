@@ -70,8 +70,8 @@ def compare(
 ) -> None:
     """Fit guides and NUTS to SOURCE, and compare them.
 
-    SOURCE is a built-in problem (tanh, tanh_zero), a CSV file, or a Python file that defines a
-    `problem`.
+    SOURCE is a built-in problem (tanh, tanh_zero, two_weight, two_weight_regular, reduced_rank,
+    deep_linear, relu), a CSV file, or a Python file that defines a `problem`.
     """
     from .jobs import problem_job, table_job
     from .methods import run_comparison

@@ -1,7 +1,7 @@
 """SVI steps in torch, for any program, optimiser and loss."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..model.data import Data
 from ..model.parameters import Parameters
-from ..model.sites import Message
+from ..model.sites import ScaleSites
 from ..runtime import derive_seed, seeded
 from .training import BETAS, Training, is_optax
 
@@ -60,20 +60,10 @@ class EagerEngine:
         description = training.batches.dataset.description
         if isinstance(training.loss, pyro.infer.TraceEnum_ELBO):  # Our terms sum no site out.
             fit, kl = fit * torch.nan, kl * torch.nan
-        model = _ScaleRows(description.scored_axes, training.batches.scale)(description.model)
+        model = ScaleSites(description.scored_axes, training.batches.scale)(description.model)
         function = getattr(training.loss, "differentiable_loss", training.loss)
         loss = batch.call(lambda *args, **kwargs: function(model, training.guide, *args, **kwargs))
         return torch.stack([loss.to(fit), fit, kl])
-
-
-class _ScaleRows(pyro.poutine.messenger.Messenger):
-    def __init__(self, names: Collection[str], scale: float) -> None:
-        super().__init__()
-        self.names, self.scale = names, scale
-
-    def _pyro_sample(self, msg: Message) -> None:
-        if msg["name"] in self.names:
-            msg["scale"] = msg["scale"] * self.scale
 
 
 def _make_update(training: Training, leaves: dict[str, Tensor]) -> Update:

@@ -59,6 +59,7 @@ class Schedule:
             return
         quarter = step // 4
         gain = losses[-2 * quarter : -quarter].mean() - losses[-quarter:].mean()
-        levelled = bool(gain < self.tolerance) or overfitting
+        # A flow goes on gaining a little for ever, so a long search must earn its steps.
+        levelled = bool(gain < self.tolerance * max(1, (step / 8000) ** 2)) or overfitting
         if levelled or step >= MAX_SEARCH:
             self.converged, self.search_end, self.steps = levelled, step, 2 * step

@@ -47,6 +47,9 @@ class BNN:
         self._priors = _assign_priors(self._net, prior)
         self._fan_ins = {name: _fan_in(self._net, name) for name in self._weights}
         self._net.requires_grad_(False)
+        for layer in self._net.modules():
+            if isinstance(layer, nn.RNNBase):  # cuDNN differentiates these only in training mode.
+                layer.training, layer.dropout = True, 0.0
 
     @property
     def dtype(self) -> torch.dtype:

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from ..runtime import isolated
 from .bnn import BNN
+from .snapshot import without_handlers
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def column_names(x: Any) -> tuple[tuple[Any, ...], ...]:
 
 
 def _bind(model: Callable[..., Any], x: Any, y: Any, hidden: Sequence[str]) -> Data:
-    inner = inspect.unwrap(model)  # Pyro's handlers keep what they wrap.
+    inner = without_handlers(model)
     signature = inspect.signature(inner.forward if isinstance(inner, nn.Module) else inner)
     if isinstance(inner, BNN):
         if isinstance(x, dict) and "y" in x:

@@ -1,7 +1,6 @@
 """What a model is on given data: its sites, its rows, and where to start a fit."""
 
 import difflib
-import inspect
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from .bnn import BNN
 from .data import Data
 from .rows import Rows, find_rows
 from .sites import Message, Sites, is_deterministic, is_factor, is_partly_masked, run
+from .snapshot import without_handlers
 from .validation import DataError, require_scorable
 
 BLOCK_ELEMENTS = 2**22
@@ -204,7 +204,7 @@ def describe(
     lengths = {name: len(tensor) for name, tensor in data.tensors.items() if tensor.dim()}
     count = max(lengths.values(), default=0)
     elements = sum(tensor.numel() for tensor in data.tensors.values())
-    lifted = isinstance(inspect.unwrap(model), BNN)
+    lifted = isinstance(without_handlers(model), BNN)
     few = 13 if lifted else 251  # Primes, which no layer is likely to have as its width.
     if count > few and (lifted or count > 2**16 or elements > 2**20):
         axes = {name: 0 for name, length in lengths.items() if length == count}

@@ -1,6 +1,6 @@
 """One run of a Pyro program, and the log probability of its sites."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import pyro
@@ -40,6 +40,18 @@ class Sites(pyro.poutine.messenger.Messenger):
             raise ValueError(f"two sample sites are named {msg['name']!r}")
         else:
             self.messages[msg["name"]] = msg
+
+
+class ScaleSites(pyro.poutine.messenger.Messenger):
+    """Multiplies the log probability of the sites `names` by `scale`."""
+
+    def __init__(self, names: Collection[str], scale: float) -> None:
+        super().__init__()
+        self.names, self.scale = names, scale
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if msg["name"] in self.names:
+            msg["scale"] = msg["scale"] * self.scale
 
 
 def run(

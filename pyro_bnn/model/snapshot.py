@@ -3,12 +3,26 @@
 import copy
 import inspect
 import weakref
+from functools import partial
 from typing import Any
 
 from pyro.infer.autoguide import AutoGuide
 from pyro.poutine import Trace
 from pyro.poutine.guide import GuideMessenger
+from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
+
+
+def without_handlers(program: Any) -> Any:
+    """The function or module inside any decorators and Pyro handlers."""
+    program = inspect.unwrap(program)
+    if (
+        isinstance(program, partial)
+        and len(program.args) == 2
+        and isinstance(program.args[0], Messenger)
+    ):
+        return without_handlers(program.args[1])
+    return program
 
 
 def snapshot(*programs: Any) -> tuple[Any, ...]:
@@ -18,8 +32,7 @@ def snapshot(*programs: Any) -> tuple[Any, ...]:
     messenger guide cannot be copied again, and torch refuses to copy a computed tensor, such as
     that of `weight_norm`. This mends all three.
     """
-    # Pyro's handlers keep what they wrap.
-    owners = [getattr(inner, "__self__", inner) for inner in map(inspect.unwrap, programs)]
+    owners = [getattr(inner, "__self__", inner) for inner in map(without_handlers, programs)]
     modules = [m for owner in owners if isinstance(owner, nn.Module) for m in owner.modules()]
     memo: dict[int, Any] = {}
     for module in modules:

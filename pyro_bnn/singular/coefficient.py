@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..inference.nuts import nuts
-from ..model.sites import Message, total_log_prob
+from ..model.sites import Message, ScaleSites, total_log_prob
 from ..posterior.estimate import Estimate
 from ..posterior.evaluation import concatenate
 from ..posterior.vectorise import Tensors
@@ -17,7 +17,6 @@ from .tempering import (
     describe_likelihood,
     inverse_temperature,
     likelihood_sites,
-    scaled,
 )
 
 # Longer steps diverge near singularities, and longer paths only wander along flat directions.
@@ -77,7 +76,7 @@ def _tempered_losses(
     """βL at each draw, shaped (chain, draw), and β."""
     description = describe_likelihood(model, x, y, seed)
     names, beta = likelihood_sites(description), inverse_temperature(description)
-    tempered = scaled(description.model, names, beta)
+    tempered = ScaleSites(names, beta)(description.model)
     posterior = nuts(tempered, x, y, seed=seed, progress=progress, **(_NUTS | options))
     if not posterior.diagnostics.converged:
         raise RuntimeError(

@@ -14,7 +14,7 @@ from ..distributions.tools import is_positive, same_but_for_ones
 from ..guides import Guide
 from ..inference.svi import FitError, svi
 from ..model.description import Description
-from ..model.sites import Message
+from ..model.sites import Message, ScaleSites
 from ..posterior.estimate import Estimate
 from ..runtime import derive_seed, require_count, require_positive, resolve_seed
 from .tempering import (
@@ -22,7 +22,6 @@ from .tempering import (
     describe_likelihood,
     inverse_temperature,
     likelihood_sites,
-    scaled,
 )
 
 BATCH_SIZE = 256
@@ -70,7 +69,7 @@ def local_learning_coefficient(
         batch_size = BATCH_SIZE
     shared: dict[str, Any] = {"batch_size": batch_size, "progress": progress}
     names, beta = likelihood_sites(description), inverse_temperature(description)
-    flat = scaled(description.model, description.sites.keys() - names, 0.0)
+    flat = ScaleSites(description.sites.keys() - names, 0.0)(description.model)
     centre, scales = _centre(description, weights)
     if scales:
         guide = _Offsets(flat, centre, scales)

@@ -1,13 +1,11 @@
 """What the estimators of the learning coefficient share: the likelihood, its power, and errors."""
 
 import math
-from collections.abc import Callable, Collection
-from functools import update_wrapper
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..inference.eager_engine import _ScaleRows
 from ..model.dataset import load_dataset
 from ..model.description import Description
 from ..model.parameters import Parameters
@@ -47,11 +45,6 @@ def likelihood_sites(description: Description) -> set[str]:
 
 def inverse_temperature(description: Description) -> float:
     return 1 / math.log(description.rows.count)
-
-
-def scaled(model: Callable[..., Any], names: Collection[str], factor: float) -> Callable[..., Any]:
-    """The model, with the log probability of the sites `names` multiplied by `factor`."""
-    return update_wrapper(_ScaleRows(names, factor)(model), model, updated=())
 
 
 def chain_mean(draws: np.ndarray) -> Estimate:

@@ -386,8 +386,20 @@ def test_gpu_attention():
     torch.testing.assert_close(result, F.scaled_dot_product_attention(*inputs, scale=0.3))
 
 
+GPU_CELLS = {"_thnn_fused_lstm_cell": torch.nn.LSTMCell, "_thnn_fused_gru_cell": torch.nn.GRUCell}
+
+
+@pytest.mark.parametrize(("name", "kind"), GPU_CELLS.items())
+def test_a_gpus_recurrent_cell_is_the_cpus(name, kind):
+    cell, x, state = kind(2, 3).requires_grad_(False), torch.randn(4, 2), torch.randn(4, 3)
+    arguments = x @ cell.weight_ih.T, state @ cell.weight_hh.T, state, cell.bias_ih, cell.bias_hh
+    found = OPERATORS[name].function(*(tensor.numpy() for tensor in arguments))
+    expected = cell(x, (state, state)) if "lstm" in name else (cell(x, state),)
+    torch.testing.assert_close(tuple(map(torch.from_dlpack, found)), expected)
+
+
 def test_every_entry_is_reached():
-    reached = set(record_gpu_attention(two_sets(ATTENTION_INPUTS)[0]).graph.operators)
+    reached = {*record_gpu_attention(two_sets(ATTENTION_INPUTS)[0]).graph.operators, *GPU_CELLS}
     for function, *makers in CASES.values():
         reached |= record(with_loss(function), two_sets(makers)[0]).graph.operators
     assert set(OPERATORS) - reached == set()

@@ -69,7 +69,7 @@ def test_a_reparameterised_funnel_converges_and_returns_its_original_site():
         pyro.sample("y", dist.Normal(pyro.sample("m", dist.Normal(0.0, 1.0)), 1.0), obs=y)
 
     model = pyro.poutine.reparam(funnel, {"theta": LocScaleReparam(0.0)})
-    fit = bnn.nuts(model, None, torch.tensor(0.0), sites=["theta"], seed=0)
+    fit = bnn.nuts(model, None, torch.tensor(0.0), sites=["theta"], draws=4000, seed=0)
     draws = fit.sample(1000, seed=0)
     assert fit.diagnostics.converged
     assert stats.kstest(draws["scale"].log(), stats.norm(0, 1.5).cdf).pvalue > 0.01

@@ -101,7 +101,7 @@ def test_a_padded_transformer_predicts_with_the_function_that_it_trained():
 @pytest.mark.parametrize("family", [MeanField, AutoNormal])
 def test_scaling_a_whole_model_tempers_its_posterior(family):
     case = Linear.simulate(orthogonal=True)
-    model = pyro.poutine.scale(case.model, 0.1)
+    model = pyro.poutine.scale(scale=0.1)(case.model)
     draws = bnn.svi(model, family(model), case.x, case.y, seed=0).sample(4000, seed=0)["w"]
     assert (draws.std(0) / case.std).tolist() == pytest.approx([10**0.5] * 3, rel=0.1)
 

@@ -1,10 +1,11 @@
-"""Convolution, pooling, normalisation and attention."""
+"""Convolution, pooling, normalisation, attention and recurrent cells."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
@@ -227,3 +228,27 @@ def gpu_attention(
     scale: float | None = None,
 ) -> Array:
     return attention(query, key, value, dropout_p, is_causal, bias, scale)
+
+
+def _gates(products: Array, bias: Array | None, count: int) -> list[Array]:
+    return jnp.split(products if bias is None else products + bias, count, -1)
+
+
+@operator("_thnn_fused_lstm_cell")
+def gpu_lstm_cell(
+    of_input: Array, of_state: Array, cell: Array, input_bias: Any = None, state_bias: Any = None
+) -> tuple[Array, Array]:
+    pairs = zip(_gates(of_input, input_bias, 4), _gates(of_state, state_bias, 4), strict=True)
+    enter, forget, candidate, leave = (a + b for a, b in pairs)
+    cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(enter) * jnp.tanh(candidate)
+    return jax.nn.sigmoid(leave) * jnp.tanh(cell), cell
+
+
+@operator("_thnn_fused_gru_cell")
+def gpu_gru_cell(
+    of_input: Array, of_state: Array, state: Array, input_bias: Any = None, state_bias: Any = None
+) -> tuple[Array]:
+    x, h = _gates(of_input, input_bias, 3), _gates(of_state, state_bias, 3)
+    reset, keep = (jax.nn.sigmoid(x[gate] + h[gate]) for gate in (0, 1))
+    candidate = jnp.tanh(x[2] + reset * h[2])
+    return (candidate + keep * (state - candidate),)
