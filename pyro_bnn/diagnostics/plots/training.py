@@ -37,11 +37,14 @@ def training(study: Study, table: pd.DataFrame) -> Figure:
         for fit, curve in found.items():
             marker = "." if len(curve) < 30 else ""
             ax.plot(curve.index, curve, color=colour(study, fit), linewidth=1.2, marker=marker)
-        # The first steps can be larger by orders of magnitude, and would flatten the rest.
-        ax.set_ylim(limits(curve.to_numpy()[len(curve) // 30 :] for curve in found.values()))
+        # The first steps, or a spike, can be larger by orders of magnitude and flatten the rest.
+        settled = (curve.iloc[len(curve) // 30 :] for curve in found.values())
+        ax.set_ylim(limits(c[c <= c.quantile(0.98, "higher")].to_numpy() for c in settled))
         ax.set(xlabel="step", title=_TERMS[term])
         ax.locator_params(axis="x", nbins=5)
-    figure.suptitle("Training, averaged over windows (the first steps may lie off the scale)")
+    figure.suptitle(
+        "Training, averaged over windows (the first steps and spikes may lie off the scale)"
+    )
     fit_legend(figure, study, histories)
     return figure
 
