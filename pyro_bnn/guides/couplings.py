@@ -6,7 +6,12 @@ from torch import Tensor, nn
 
 _BINS = 8
 _SPLINE_BOUND = 5.0
-_MAX_LOG_SCALE = 3.0
+_MAX_LOG_SCALE = 2.0
+_MAX_INPUT = 4.0
+
+
+def _soft_limit(x: Tensor, limit: float) -> Tensor:
+    return limit * (x / limit).tanh()
 
 
 class Coupling(nn.Module):
@@ -32,9 +37,12 @@ class Coupling(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The result, and the log determinant of the map."""
         kept, moved = x.index_select(-1, self.order).split(self.sizes, -1)
-        outputs = self.head(self.hidden(kept)).unflatten(-1, (sum(self.parts), -1))
+        # Unbounded, a far draw grows from layer to layer into a tail that wrecks the fit.
+        outputs = self.head(self.hidden(_soft_limit(kept, _MAX_INPUT))).unflatten(
+            -1, (sum(self.parts), -1)
+        )
         shift, raw, *knots = outputs.split(self.parts, -2)
-        log_det = log_scale = _MAX_LOG_SCALE * (raw.squeeze(-2) / _MAX_LOG_SCALE).tanh()
+        log_det = log_scale = _soft_limit(raw.squeeze(-2), _MAX_LOG_SCALE)
         if knots:
             spline = ConditionalSpline(
                 lambda _: [each.mT.flatten(-2) for each in knots],

@@ -82,7 +82,8 @@ class Flow(FlatGuide):
 
     @property
     def lr(self) -> float | None:
-        return 3e-3 if len(self.layers) else None
+        # Adam moves every input's weight alike, so a wide input moves a hidden unit further.
+        return 3e-3 * min(1.0, (50 / len(self.loc)) ** 0.5) if len(self.layers) else None
 
     def setup(self, description: Description) -> None:
         super().setup(description)

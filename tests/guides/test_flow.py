@@ -31,7 +31,8 @@ def test_a_couplings_log_determinant_is_its_jacobians(size, spline, seed):
     ids=str,
 )
 def test_each_base_compiles_and_bounds_the_free_energy_closely(options):
-    case = Linear.simulate()
+    # One pair of layers cannot correlate two coordinates that lie in the same half.
+    case = Linear.simulate(inputs=2 if options.get("couplings") == 2 else 3)
     guide = Flow(case.model, **{"couplings": 4, "width": 16} | options)
     fit = bnn.svi(case.model, guide, case.x, case.y, steps=4000, engine="compiled", seed=0)
     assert -0.03 < fit.free_energy(draws=2000, seed=0).value - case.free_energy < 0.3
