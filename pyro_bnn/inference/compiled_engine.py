@@ -26,7 +26,7 @@ from .training import BETAS, Training
 _ADAM = optax.scale_by_adam(*BETAS)
 _MAX_STEPS_A_CALL = 1024
 _MAX_SHAPES = 3
-# Compiling takes about a second for each thousand operators, as in a long unrolled recurrence.
+# Compile time grows with the operators, and a long unrolled recurrence has very many.
 _MAX_OPERATORS = 20_000
 
 

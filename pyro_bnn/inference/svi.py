@@ -61,7 +61,7 @@ def svi(
         steps: By default, until the loss levels off, and as many again to cool down.
         batch_size: Rows a step; by default all. The likelihood is scaled to all rows.
         particles: Draws of the guide a step; by default one, or as many as suit one of `guides`.
-        lr: The peak learning rate. By default from 0.02 for small guides down to 0.001 for large.
+        lr: The peak learning rate. By default the guide's own, or from 0.02 down to 0.001 by size.
         optimizer: In place of Adam and our schedule: an optax transformation, a Pyro optimiser, or
             a function from parameters to a torch optimiser. The last two run eagerly.
         loss: A Pyro loss such as `TraceGraph_ELBO()`, in place of our ELBO. It runs eagerly.
