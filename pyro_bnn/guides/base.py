@@ -56,6 +56,10 @@ class Guide(nn.Module, ABC):
     def draw(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Sample every latent site. The arguments are the model's."""
 
+    def adapt(self, model: Callable[..., Any]) -> Callable[..., Any]:
+        """The model that `svi` fits and the posterior runs, for a family that acts inside it."""
+        return model
+
     def start_at(self, values: Mapping[str, Tensor]) -> None:
         """Centre the guide on these values of the sites, for a warm start from another method."""
         raise NotImplementedError(f"{type(self).__name__} starts only from a fit of its own kind")

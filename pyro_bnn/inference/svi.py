@@ -91,6 +91,8 @@ def svi(
     held_out = None if validation is None else split_pair("validation", validation)
 
     model, guide = snapshot(model, guide)
+    if isinstance(guide, Guide):
+        model = guide.adapt(model)
     dataset, parameters = load_dataset(model, x, y, Parameters(), derive_seed(seed, 0))
     dataset.description.require_targets()
     batches = make_batches(dataset, batch_size, derive_seed(seed, 1))
