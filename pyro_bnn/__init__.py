@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import distributions, guides, singular
     from .diagnostics.comparison import Comparison, compare
+    from .inference.laplace import laplace
     from .inference.nuts import nuts
     from .inference.svi import FitError, svi
     from .model import likelihoods, priors
     from .model.bnn import BNN
     from .posterior.base import Posterior
     from .posterior.estimate import Estimate
+    from .posterior.moments import from_moments
     from .posterior.prediction import Prediction
     from .posterior.sources import from_draws, from_guide, prior
 
@@ -29,7 +31,9 @@ __all__ = [
     "distributions",
     "from_draws",
     "from_guide",
+    "from_moments",
     "guides",
+    "laplace",
     "likelihoods",
     "nuts",
     "prior",
@@ -55,6 +59,8 @@ _HOMES = {
     "compare": "diagnostics.comparison",
     "from_draws": "posterior.sources",
     "from_guide": "posterior.sources",
+    "from_moments": "posterior.moments",
+    "laplace": "inference.laplace",
     "nuts": "inference.nuts",
     "prior": "posterior.sources",
     "svi": "inference.svi",

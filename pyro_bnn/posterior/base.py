@@ -1,8 +1,11 @@
 """What every posterior can do, given only a way to draw its latent sites."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,12 +20,21 @@ from ..model.description import BLOCK_ELEMENTS
 from ..model.faults import require_reads_targets
 from ..model.parameters import Parameters
 from ..model.sites import Message, by_row, element_log_prob, is_deterministic, run
-from ..runtime import derive_seed, require_count, resolve_seed
+from ..runtime import derive_seed, require_count, require_positive, resolve_seed
 from .diagnostics import Diagnostics
 from .estimate import Estimate
-from .evaluation import Evaluation, concatenate
+from .evaluation import Evaluation, Run, concatenate
+from .gaussian.calibration import fit_scale
+from .gaussian.prediction import GaussianPrediction, scoring
+from .gaussian.predictor import Method, Passes, Predictor, Rows, TooManyOutputs
+from .gaussian.serving import as_module
+from .gaussian.trace import signature
+from .gaussian.weights import GaussianWeights
+from .input_noise import InputNoise
 from .outputs import mean_of
 from .prediction import Prediction, log_predictive
+from .sensitivity import Sensitivity, sensitivity
+from .single_pass.blocks import CorrelatedLayers
 from .vectorise import Tensors, map_draws
 
 if TYPE_CHECKING:
@@ -35,6 +47,8 @@ class Posterior(ABC):
 
     chains = 1
     """How many chains the draws come in; those of a guide are independent."""
+    _default_method = "sampling"
+    _calibration: Method | None = None
 
     def __init__(
         self,
@@ -93,6 +107,19 @@ class Posterior(ABC):
             raise ValueError("this needs the rows that were fitted: pass data=(x, y)")
         return self._dataset
 
+    @property
+    def default_method(self) -> str:
+        """How `predict` and `log_prob` work unless told otherwise."""
+        return self._default_method if self._calibration is None else self._calibration.name
+
+    @property
+    def variance_scale(self) -> float:
+        """What `calibrate` fitted; before that, 1."""
+        return 1.0 if self._calibration is None else self._calibration.scale
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_predictor"}
+
     def __repr__(self) -> str:
         facts = [self.diagnostics.method, f"{self._size:,} latent values"]
         if self.diagnostics.engine is not None:
@@ -130,8 +157,11 @@ class Posterior(ABC):
         def function(index: int, x: Any) -> Tensor:
             values = {name: value[index] for name, value in draws.items()}
             data = bind(self._model, self._checked(x), None, hidden=self._hidden.targets)
+            one: Run = partial(run, self._model)
+            if self._linearises:
+                one = self._predictor.linearised_run(self._model, self._parameters, data)
             with self._parameters.running(derive_seed(seed, 2, index)):
-                sites = run(self._model, data, values)
+                sites = one(data, values)
             name = site or [n for n in sites if not is_deterministic(sites[n])][-1]
             lacking = [n for n, m in sites.items() if not (m["is_observed"] or n in values)][:-1]
             if lacking and self._dataset is None:
@@ -148,6 +178,8 @@ class Posterior(ABC):
         method: str | None = None,
         draws: int | None = None,
         site: str | None = None,
+        x_variance: Any = None,
+        covariance: str | None = None,
         seed: int | None = None,
         progress: bool | None = None,
     ) -> Prediction:
@@ -155,50 +187,154 @@ class Posterior(ABC):
 
         Args:
             x: Inputs as for the fit. A `DataLoader`'s rows come back in its dataset's order.
-            method: `"sampling"`, the default.
+            method: `"sampling"` runs the model for each draw of the weights. For Gaussian weights,
+                `"single_pass"` carries means and variances through it once, and `"linearised"` is
+                exact for the network linearised at their mean. The default is `default_method`.
             draws: How many. By default all of NUTS's, and from a guide 1,000, or down to 100 for
-                a large network.
+                a large network. The other methods draw only the network's outputs.
             site: An observed or deterministic site; needed if the model observes several.
+            x_variance: The variance of independent Gaussian errors in `x`. It broadcasts to the
+                one floating-point input, or is a tuple or dict like `x`.
+            covariance: What a single pass carries: `"diagonal"`, the default, or `"full"`, which
+                adds the covariance between each linear layer's units.
+            seed: Without one, only sampling differs between calls.
         """
-        if method not in (None, "sampling"):
-            raise ValueError(f"method must be 'sampling', not {method!r}")
-        x, seed = copy_inputs(x), resolve_seed(seed)
-        evaluate = partial(self._on_new_rows, draws=draws, seed=seed, progress=progress)
-        try:
-            evaluation = evaluate(self._model, x, None, hidden=self._hidden)
-        except (AttributeError, TypeError) as error:
-            error.add_note("In a prediction, the model is called with None for its targets.")
-            raise
-        name = self._choose_site(evaluation.dataset, site)
-        description = evaluation.dataset.description
-        fixed = description.sites[name].kind == "observed" and description.sites[name].has_value
-        if fixed and x is not None and description.rows.entangled is not None:
-            raise ValueError(
-                f"the model fixes the value of {name!r}; pass it as y to the fit instead"
-            )
+        chosen = self._method(method, covariance)
+        draws = None if draws is None else require_count("draws", draws)
+        x = x.detach().clone() if type(x) is Tensor else copy_inputs(x)
+        if chosen.name != "sampling":
+            seed = 0 if seed is None else resolve_seed(seed)
+            with suppress(TooManyOutputs):  # Draws of the linearised network stand in.
+                return self._from_moments(x, chosen, site, x_variance, draws, seed, progress)
+        seed = resolve_seed(seed)
+        rows, name = self._to_predict(partial(self._rows, seed=seed), x, site)
+        noise = InputNoise.of(x_variance, rows.dataset)
+
+        def evaluate(rows: Rows) -> Evaluation:
+            linearised = chosen.name == "linearised"
+            evaluation = self._evaluate(rows, draws, seed, linearised=linearised)
+            return replace(evaluation, progress=progress, noise=noise)
 
         def with_targets(y: Any) -> Evaluation:
-            if isinstance(x, DataLoader):
-                if y is not x:
-                    raise TypeError("for a DataLoader's rows, pass the same loader in place of y")
-                return evaluate(self._model, x, None)
-            if len(self._hidden.targets) > 1 and not isinstance(y, Mapping):
-                value = torch.as_tensor(y).to(evaluation.dataset.description.sites[name].typical)
-                model = pyro.condition(self._model, {name: value})
-                return evaluate(model, x, None, hidden=self._hidden)
-            return evaluate(self._model, x, y, hidden=self._hidden)
+            return evaluate(self._with_targets(partial(self._rows, seed=seed), x, y, rows, name))
 
-        return Prediction(evaluation, name, with_targets)
+        prediction = Prediction(evaluate(rows), name, with_targets)
+        prediction.method = chosen.name
+        return prediction
+
+    def predict_fitted(self, site: str, *, draws: int | None, seed: int) -> Prediction:
+        """The default prediction at the fitted rows. It scores their own targets, whatever `y`."""
+        if self.default_method != "sampling":
+            with suppress(TooManyOutputs):
+                rows = Rows(self.dataset, self._parameters)
+                passes = Passes(self._predictor, rows, site, self._method(None, None))
+                return GaussianPrediction.of(passes, lambda *_: passes, draws, seed)
+        evaluation = self.evaluation(draws=draws, seed=seed)
+        return Prediction(evaluation, site, lambda _: evaluation)
 
     def log_prob(
         self, x: Any, y: Any = None, *, draws: int | None = None, seed: int | None = None
     ) -> Tensor:
-        """Each new row's log predictive density, jointly over all observed sites that have rows."""
-        evaluation = self._on_new_rows(self._model, x, y, draws=draws, seed=resolve_seed(seed))
-        names = list(evaluation.dataset.description.scored_axes)
+        """Each new row's log density under the default prediction, jointly over observed sites."""
+        method = self._method(None, None)
+        seed = 0 if seed is None and method.name != "sampling" else resolve_seed(seed)
+        rows = self._rows(self._model, x, y, seed=seed)
+        names = list(rows.dataset.description.scored_axes)
         if not names:
             raise ValueError("no observed site of the model has rows to score")
-        return log_predictive(evaluation, names)
+        if (
+            method.name != "sampling"
+            and names == list(rows.dataset.description.of_kind("observed"))[:1]
+        ):
+            with suppress(TooManyOutputs):
+                passes = Passes(self._predictor, rows, names[0], method)
+                draws = None if draws is None else require_count("draws", draws)
+                return log_predictive(
+                    replace(scoring(passes, draws, seed), integrated="rows"), names
+                )
+        return log_predictive(self._evaluate(rows, draws, seed, linearised=self._linearises), names)
+
+    def calibrate(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        method: str | None = None,
+        covariance: str | None = None,
+        progress: bool | None = None,
+    ) -> "Posterior":
+        """A copy with one scale on the variance of the network's outputs, fitted to these rows.
+
+        Give it rows that the fit never saw. The scale belongs to one `method` and `covariance`,
+        which become the copy's defaults: a single pass, or `"linearised"` where layers are
+        correlated.
+        """
+        if method == "sampling":
+            raise ValueError("calibrate scales 'single_pass' or 'linearised', not 'sampling'")
+        rows = self._rows(self._model, x, y, seed=0)
+        rows.dataset.description.require_targets()
+        names = list(rows.dataset.description.scored_axes)
+        if len(names) != 1:
+            raise ValueError(f"calibrate needs one observed site with rows, not {names}")
+
+        def fitted(name: str) -> Method:
+            chosen = self._method(name, covariance)._replace(scale=1.0)
+            passes = Passes(self._predictor, rows, names[0], chosen, progress=progress)
+            return chosen._replace(scale=fit_scale(passes))
+
+        calibrated = copy.copy(self)
+        try:
+            calibrated._calibration = fitted(method or "single_pass")
+        except CorrelatedLayers:
+            if method or covariance:
+                raise
+            calibrated._calibration = fitted("linearised")
+        return calibrated
+
+    def as_module(
+        self, x: Any = None, *, site: str | None = None, covariance: str | None = None
+    ) -> torch.nn.Module:
+        """The single pass as a `torch.fx.GraphModule`, which runs without this package.
+
+        It takes any number of rows shaped like those of the example `x`, by default the fitted
+        ones. It returns a dict: `mean`, `variance`, `epistemic` and `aleatoric`; or for classes
+        `probs`, `logit_mean` and `logit_variance`.
+        """
+        method, predictor = self._method("single_pass", covariance), self._predictor
+        if x is None and self._dataset is None:
+            raise ValueError("as_module needs an example x, since the posterior has no data")
+        if x is None:
+            rows = Rows(
+                replace(self.dataset, data=self.dataset.data.without_targets()), self._parameters
+            )
+            return as_module(predictor, rows, self._choose_site(self.dataset, site), method)
+        return as_module(predictor, *self._to_predict(partial(self._rows, seed=0), x, site), method)
+
+    def sensitivity(
+        self,
+        x: Any,
+        *,
+        site: str | None = None,
+        input: str | int | None = None,
+        tolerance: float = 0.1,
+        draws: int = 32,
+        seed: int | None = None,
+        progress: bool | None = None,
+    ) -> Sensitivity:
+        """How much noise each feature of `x` can bear before the prediction changes.
+
+        Args:
+            x: Inputs as for the fit.
+            site: As for `predict`.
+            input: The keyword or position of the input, if several hold floats.
+            tolerance: The expected log likelihood that a row may lose, in nats.
+            draws: How many draws of the weights the result is averaged over.
+        """
+        require_positive("tolerance", tolerance)
+        seed = resolve_seed(seed)
+        rows, name = self._to_predict(partial(self._rows, seed=seed), x, site)
+        evaluation = self._evaluate(rows, draws, seed, linearised=self._linearises)
+        return sensitivity(replace(evaluation, progress=progress), name, input, tolerance)
 
     def log_likelihood(self, *, draws: int | None = None, seed: int | None = None) -> Tensor:
         """The log likelihood of each fitted row under each draw, shaped (chain, draw, row)."""
@@ -250,9 +386,8 @@ class Posterior(ABC):
 
     def evaluation(self, *, draws: int | None, seed: int) -> Evaluation:
         """The model on the fitted rows, under this posterior."""
-        count = self._count(draws)
-        chunks = partial(self._chunks, count, seed)
-        return Evaluation(self.dataset, self._parameters, chunks, count, seed, new_rows=False)
+        rows = Rows(self.dataset, self._parameters)
+        return self._evaluate(rows, draws, seed, linearised=self._linearises, new_rows=False)
 
     def by_chain(self, draws: Tensor) -> Tensor:
         """Split the first axis into chains and draws."""
@@ -317,18 +452,104 @@ class Posterior(ABC):
                 chunk = map_draws(lambda _: draw(), {}, min(self._chunk_size, count - start))
             yield chunk
 
-    def _on_new_rows(
+    def _gaussian(self) -> GaussianWeights | None:
+        """The weights, where they are Gaussian."""
+        without = [] if self._dataset is None else self._dataset.description.row_latents
+        guide = self.guide
+        with self._parameters.running(0):
+            return GaussianWeights.of_guide(guide, without)
+
+    @property
+    def _linearises(self) -> bool:
+        """Whether draws go through the network linearised at their mean, but for "sampling"."""
+        return False
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        weights = self._gaussian()
+        if weights is None:
+            raise ValueError(
+                "this needs Gaussian weights, as from a mean-field guide, laplace or from_moments; "
+                "any other posterior predicts by method='sampling'"
+            )
+        return Predictor(weights)
+
+    def _method(self, name: str | None, covariance: str | None) -> Method:
+        name, fitted = self.default_method if name is None else name, self._calibration
+        if name not in ("sampling", "single_pass", "linearised"):
+            raise ValueError(
+                f"method must be 'sampling', 'single_pass' or 'linearised', not {name!r}"
+            )
+        if covariance not in (None, "diagonal", "full"):
+            raise ValueError(f"covariance must be 'diagonal' or 'full', not {covariance!r}")
+        if covariance is not None and name != "single_pass":
+            raise ValueError(f"covariance= is an option of method='single_pass', not of {name!r}")
+        if fitted is not None and fitted.name == name and covariance in (None, fitted.covariance):
+            return fitted
+        return Method(name, covariance or "diagonal")
+
+    def _from_moments(
         self,
-        model: Callable[..., Any],
         x: Any,
-        y: Any,
-        *,
+        method: Method,
+        site: str | None,
+        x_variance: Any,
         draws: int | None,
         seed: int,
-        hidden: Hidden | None = None,
-        progress: bool | None = False,
-    ) -> Evaluation:
-        count, outputs, own = self._count(draws), None, {}
+        progress: bool | None,
+    ) -> Prediction:
+        predictor, key = self._predictor, None
+        x_variance = None if x_variance is None else copy_inputs(x_variance)
+
+        def passes(*y: Any) -> Passes:
+            rows, name = self._to_predict(self._known_rows, x, site)
+            noise = InputNoise.of(x_variance, rows.dataset)
+            rows = self._with_targets(self._known_rows, x, y[0], rows, name) if y else rows
+            return Passes(predictor, rows, name, method, noise, progress)
+
+        if type(x) is Tensor and x_variance is None:
+            key = x.shape, x.dtype, x.device, method, site
+            if (known := predictor.shortcuts.get(key)) is not None:
+                outputs = [known.program(x.contiguous())]
+                return GaussianPrediction(
+                    outputs, known.description, known.site, method.name, passes, draws, seed
+                )
+        first = passes()
+        prediction = GaussianPrediction.of(first, passes, draws, seed)
+        if key is not None and (shortcut := first.shortcut(x)) is not None:
+            predictor.shortcuts[key] = shortcut
+        return prediction
+
+    def _to_predict(self, load: Callable[..., Rows], x: Any, site: str | None) -> tuple[Rows, str]:
+        try:
+            rows = load(self._model, x, None, hidden=self._hidden)
+        except (AttributeError, TypeError) as error:
+            error.add_note("In a prediction, the model is called with None for its targets.")
+            raise
+        name, description = self._choose_site(rows.dataset, site), rows.dataset.description
+        fixed = description.sites[name].kind == "observed" and description.sites[name].has_value
+        if fixed and x is not None and description.rows.entangled is not None:
+            raise ValueError(
+                f"the model fixes the value of {name!r}; pass it as y to the fit instead"
+            )
+        return rows, name
+
+    def _with_targets(
+        self, load: Callable[..., Rows], x: Any, y: Any, rows: Rows, site: str
+    ) -> Rows:
+        if isinstance(x, DataLoader):
+            if y is not x:
+                raise TypeError("for a DataLoader's rows, pass the same loader in place of y")
+            return load(self._model, x, None)
+        if len(self._hidden.targets) > 1 and not isinstance(y, Mapping):
+            value = torch.as_tensor(y).to(rows.dataset.description.sites[site].typical)
+            return load(pyro.condition(self._model, {site: value}), x, None, hidden=self._hidden)
+        return load(self._model, x, y, hidden=self._hidden)
+
+    def _rows(
+        self, model: Callable[..., Any], x: Any, y: Any, *, seed: int, hidden: Hidden | None = None
+    ) -> Rows:
+        outputs, own = None, {}
         if self._dataset is not None:
             fitted = self._dataset.description
             outputs = {name: fitted.rows.site_axes.get(name) for name in fitted.of_kind("observed")}
@@ -345,10 +566,35 @@ class Posterior(ABC):
         )
         if self._dataset is not None:
             dataset = dataset.with_row_latents(own)
+        self._check_rows(dataset)
         if y is not None:
             require_reads_targets(dataset, parameters)
+        return Rows(dataset, parameters)
+
+    def _known_rows(
+        self, model: Callable[..., Any], x: Any, y: Any, *, hidden: Hidden | None = None
+    ) -> Rows:
+        """As `_rows`, but the model is described only once for data of one shape."""
+        if isinstance(x, DataLoader):
+            return self._rows(model, x, y, seed=0, hidden=hidden)
+        data = bind(model, self._checked(x), y, hidden=hidden.targets if hidden else ())
+        key, descriptions = (id(model), signature(data)), self._predictor.descriptions
+        if (known := descriptions.get(key)) is None:
+            dataset, parameters = self._rows(model, x, y, seed=0, hidden=hidden)
+            known = descriptions[key] = dataset.description, parameters
+        data = data.with_tensors([tensor.detach() for tensor in data.tensors.values()])
+        return Rows(Dataset(known[0], data, None, hidden), known[1])
+
+    def _check_rows(self, dataset: Dataset) -> None:  # noqa: B027
+        """Refuse a model that the posterior turns out not to fit."""
+
+    def _evaluate(
+        self, rows: Rows, draws: int | None, seed: int, *, linearised: bool, new_rows: bool = True
+    ) -> Evaluation:
+        count = self._count(draws)
         chunks = partial(self._chunks, count, seed)
-        return Evaluation(dataset, parameters, chunks, count, seed, True, progress)
+        runner = self._predictor.linearised_run if linearised else None
+        return Evaluation(*rows, chunks, count, seed, new_rows, runner=runner)
 
     @staticmethod
     def _choose_site(dataset: Dataset, site: str | None) -> str:

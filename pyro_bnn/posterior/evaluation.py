@@ -1,21 +1,44 @@
 """A model run on rows under a posterior's draws, in bounded memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from ..model.data import Data
 from ..model.dataset import Dataset
-from ..model.description import BLOCK_ELEMENTS
+from ..model.description import BLOCK_ELEMENTS, Description
 from ..model.parameters import Parameters
 from ..model.sites import Message, run
 from ..runtime import derive_seed, progress_bar
+from .input_noise import InputNoise
 from .vectorise import Tensors, map_draws
 
 Read = Callable[[dict[str, Message]], Tensors]
 """From the sites of one run to the tensors wanted from it."""
+
+Run = Callable[[Data, Tensors], dict[str, Message]]
+"""From rows and one draw of the latent sites to the model's sites."""
+
+
+class Runs(Protocol):
+    """Runs of a model, of which a prediction is the mixture."""
+
+    @property
+    def description(self) -> Description: ...
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def seed(self) -> int: ...
+
+    def with_copies(self, copies: int) -> "Runs": ...
+
+    def blocks(self, read: Read, row_cost: int = 0) -> Iterator[Iterator[Tensors]]: ...
 
 
 def count_draws(chunk: Mapping[str, Tensor]) -> int:
@@ -48,6 +71,16 @@ class Evaluation:
     progress: bool | None = False
     copies: int = 1
     """How many values `read` makes of each element of a site."""
+    runner: Callable[[Callable[..., Any], Parameters, Data], Run] | None = None
+    """What runs a block of rows in place of the model itself."""
+    noise: InputNoise = field(default_factory=lambda: InputNoise({}))
+
+    @property
+    def description(self) -> Description:
+        return self.dataset.description
+
+    def with_copies(self, copies: int) -> "Evaluation":
+        return replace(self, copies=copies)
 
     def blocks(self, read: Read, row_cost: int = 0) -> Iterator[Iterator[Tensors]]:
         """For each block of rows, `read` over chunks of draws. A row keeps `row_cost` elements."""
@@ -55,30 +88,46 @@ class Evaluation:
         whole = bool(description.row_latents) and not self.new_rows
         cost = max(row_cost, description.row_cost * self.copies)
         with progress_bar("predict", self.count * description.rows.count, self.progress) as bar:
-            for index, block in enumerate(self.dataset.blocks(cost, whole=whole)):
-                yield self._over_draws(read, block, derive_seed(self.seed, 1, index), bar.update)
+            blocks = self.noise.beside(self.dataset, self.dataset.blocks(cost, whole=whole))
+            for index, block in enumerate(blocks):
+                yield self._over_draws(read, *block, derive_seed(self.seed, 1, index), bar.update)
 
     def collect(self, read: Read, axes: Mapping[str, int]) -> Tensors:
         """`read` for every draw and row, draws first. `axes` are those of the rows in one run."""
         shifted = {name: axis + 1 for name, axis in axes.items()}
         return concatenate(map(concatenate, self.blocks(read)), shifted)
 
+    def run_on(self, block: Data) -> Run:
+        model = self.description.model
+        if self.runner is None:
+            return partial(run, model)
+        return self.runner(model, self.parameters, block)
+
+    def conformed(self, chunk: Tensors) -> Tensors:
+        """The draws as the model takes them."""
+        redrawn = self.description.row_latents if self.new_rows else []
+        return self.description.conform({n: v for n, v in chunk.items() if n not in redrawn})
+
     def _over_draws(
-        self, read: Read, block: Data, seed: int, advance: Callable[[int], object]
+        self,
+        read: Read,
+        block: Data,
+        noise: InputNoise,
+        seed: int,
+        advance: Callable[[int], object],
     ) -> Iterator[Tensors]:
         description = self.dataset.description
         rows = description.count_rows(block)
         size = max(1, BLOCK_ELEMENTS // (rows * description.row_cost * self.copies))
-        redrawn = description.row_latents if self.new_rows else []
-        done = 0
+        one, done = self.run_on(block), 0
         for chunk in self.chunks():
             total = count_draws(chunk)
-            values = description.conform({n: v for n, v in chunk.items() if n not in redrawn})
+            values = self.conformed(chunk)
             for start in range(0, total, size):
                 count = min(size, total - start)
                 with self.parameters.running(derive_seed(seed, done)):
                     results = map_draws(
-                        lambda draw: read(run(description.model, block, draw)),
+                        lambda draw: read(one(noise.perturbed(block), draw)),
                         {name: value[start : start + count] for name, value in values.items()},
                         count,
                     )

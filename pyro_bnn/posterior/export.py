@@ -157,7 +157,7 @@ def _attributes(posterior: "Posterior") -> Mapping[str, Any]:
     return {
         "inference_library": "pyro_bnn",
         "inference_method": diagnostics.method,
-        "approximate": int(diagnostics.method in ("svi", "guide")),
+        "approximate": int(diagnostics.method in ("svi", "guide", "laplace", "moments")),
         "convergence": diagnostics.verdict,
     }
 

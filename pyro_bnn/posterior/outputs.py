@@ -43,19 +43,27 @@ def mean_of(msg: Message, site: Site | None = None) -> Tensor:
         return _by_quadrature(distribution)[0]
 
 
+def mean_and_variance(msg: Message) -> tuple[Tensor, Tensor]:
+    """Those of an observed site; for classes, of each class's indicator."""
+    mean, distribution = mean_of(msg), distribution_of(msg)
+    if isinstance(distribution, MANY_CLASSES | distributions.Bernoulli):
+        return mean, mean * (1 - mean)
+    try:
+        return mean, distribution.variance
+    except NotImplementedError:
+        return mean, _by_quadrature(distribution)[1]
+
+
 def moments_of(msg: Message, site: Site) -> Tensors:
     """`mean` and `variance`; for classes also `entropy`."""
-    mean = mean_of(msg, site)
     if site.kind != "observed":
+        mean = mean_of(msg, site)
         return {"mean": mean, "variance": torch.zeros_like(mean)}
-    distribution = distribution_of(msg)
-    if isinstance(distribution, MANY_CLASSES | distributions.Bernoulli):
-        binary = isinstance(distribution, distributions.Bernoulli)
-        return {"mean": mean, "variance": mean * (1 - mean), "entropy": entropy(mean, binary)}
-    try:
-        return {"mean": mean, "variance": distribution.variance}
-    except NotImplementedError:
-        return {"mean": mean, "variance": _by_quadrature(distribution)[1]}
+    (mean, variance), distribution = mean_and_variance(msg), distribution_of(msg)
+    binary = isinstance(distribution, distributions.Bernoulli)
+    if binary or isinstance(distribution, MANY_CLASSES):
+        return {"mean": mean, "variance": variance, "entropy": entropy(mean, binary)}
+    return {"mean": mean, "variance": variance}
 
 
 def entropy(probs: Tensor, binary: bool) -> Tensor:

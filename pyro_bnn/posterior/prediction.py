@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from ..distributions.tools import unwrap
 from ..model.sites import Message, by_row, element_log_prob
 from ..runtime import seeded
-from .evaluation import Evaluation, Read, concatenate
+from .evaluation import Read, Runs, concatenate
 from .outputs import MANY_CLASSES, STAND_INS, distribution_of, entropy, mean_of, moments_of, rank_of
 from .quantiles import normal_mixture_quantile, sample_quantiles
 from .vectorise import Tensors
@@ -27,17 +26,18 @@ class Prediction:
     not grow with their number. For classes, the class axis comes last.
     """
 
-    def __init__(
-        self, evaluation: Evaluation, site: str, with_targets: Callable[[Any], Evaluation]
-    ) -> None:
+    method = "sampling"
+    """How it was made: `"sampling"`, `"single_pass"` or `"linearised"`."""
+
+    def __init__(self, evaluation: Runs, site: str, with_targets: Callable[[Any], Runs]) -> None:
         self.site = site
         self.draws = evaluation.count
         self._evaluation = evaluation
         self._with_targets = with_targets
-        description = evaluation.dataset.description
+        description = evaluation.description
         self._site = description.sites[site]
         self._axis = description.rows.site_axes.get(site)
-        self._moments = self._reduce(lambda sites: moments_of(sites[site], self._site), _moments)
+        self._moments = self._moments_over_draws()
 
     def __repr__(self) -> str:
         return f"Prediction(site={self.site!r}, shape={tuple(self.mean.shape)}, draws={self.draws})"
@@ -69,8 +69,8 @@ class Prediction:
             raise ValueError(
                 "classes have no order, so no interval; use probs or function_interval"
             )
-        levels = _levels(prob)
-        repeats = math.ceil(_INTERVAL_SAMPLES / self.draws)
+        levels, evaluation = quantile_levels(prob), self._observations
+        repeats = 1 if self._is_normal else math.ceil(_INTERVAL_SAMPLES / evaluation.count)
 
         def read(sites: dict[str, Message]) -> Tensors:
             distribution = distribution_of(sites[self.site])
@@ -87,14 +87,13 @@ class Prediction:
                 ends = sample_quantiles(found["samples"].flatten(0, 1), levels, discrete=discrete)
             return dict(zip(("low", "high"), ends, strict=True))
 
-        evaluation = replace(self._evaluation, copies=repeats)
-        kept = self.draws * (1 if self._is_normal else repeats)
-        ends = self._reduce(read, quantiles, kept=kept, evaluation=evaluation)
+        kept = evaluation.count * repeats
+        ends = self._reduce(read, quantiles, kept=kept, evaluation=evaluation.with_copies(repeats))
         return ends["low"], ends["high"]
 
     def function_interval(self, prob: float = 0.9) -> tuple[Tensor, Tensor]:
         """The central interval for the mean, without noise."""
-        levels = _levels(prob)
+        levels = quantile_levels(prob)
 
         def quantiles(chunks: Iterator[Tensors]) -> Tensors:
             ends = sample_quantiles(concatenate(chunks)["mean"], levels, discrete=False)
@@ -122,7 +121,7 @@ class Prediction:
                 rank["below"] = torch.where(mask, rank["below"], torch.nan)
             return rank
 
-        rank = self._reduce(read, _averages, evaluation=replace(evaluation, copies=STAND_INS))
+        rank = self._reduce(read, _averages, evaluation=evaluation.with_copies(STAND_INS))
         with seeded(evaluation.seed):
             return rank["below"] + rank["at"] * torch.rand_like(rank["at"])
 
@@ -159,14 +158,15 @@ class Prediction:
         For Bernoulli outputs they are between the labels on the last axis.
         """
         single = self.is_binary and self.probs.dim() == 1
+        count = self._evaluation.count
 
         def split(chunks: Iterator[Tensors]) -> Tensors:
             first: Any = 0.0
             second: Any = 0.0
             for chunk in chunks:
                 probs = (chunk["mean"][..., None] if single else chunk["mean"]).double()
-                first = first + probs.sum(0) / self.draws
-                second = second + torch.einsum("t...i,t...j->...ij", probs, probs) / self.draws
+                first = first + probs.sum(0) / count
+                second = second + torch.einsum("t...i,t...j->...ij", probs, probs) / count
             within = second.diagonal(0, -2, -1).diag_embed() if self.is_binary else second
             return {
                 "aleatoric": first.diag_embed() - within,
@@ -191,11 +191,22 @@ class Prediction:
     def _read_mean(self, sites: dict[str, Message]) -> Tensors:
         return {"mean": mean_of(sites[self.site], self._site)}
 
-    def _scored(self, y: Any) -> Evaluation:
+    @property
+    def _observations(self) -> Runs:
+        """The runs whose mixture is the distribution of a new observation."""
+        return self._evaluation
+
+    def _moments_over_draws(self) -> Tensors:
+        return self._reduce(lambda sites: moments_of(sites[self.site], self._site), _moments)
+
+    def _require_observed(self) -> None:
         if self._site.kind != "observed":
             raise ValueError(f"the site {self.site!r} is {self._site.kind}, so it has no density")
+
+    def _scored(self, y: Any) -> Runs:
+        self._require_observed()
         evaluation = self._with_targets(y)
-        evaluation.dataset.description.require_values([self.site])
+        evaluation.description.require_values([self.site])
         return evaluation
 
     def _reduce(
@@ -204,7 +215,7 @@ class Prediction:
         over_draws: Callable[[Iterator[Tensors]], Tensors],
         *,
         kept: int = 0,
-        evaluation: Evaluation | None = None,
+        evaluation: Runs | None = None,
     ) -> Tensors:
         """Reduce the draws of each block of rows, of which `kept` at once, and join the blocks."""
         evaluation = evaluation or self._evaluation
@@ -215,11 +226,9 @@ class Prediction:
         return concatenate(map(over_draws, blocks), self._axis)
 
 
-def log_predictive(
-    evaluation: Evaluation, names: list[str], *, per_element: bool = False
-) -> Tensor:
+def log_predictive(evaluation: Runs, names: list[str], *, per_element: bool = False) -> Tensor:
     """The log of the mean, over draws, of each row's joint density at the sites `names`."""
-    description = evaluation.dataset.description
+    description = evaluation.description
     axes = description.rows.site_axes
     description.require_values(names)
 
@@ -242,7 +251,7 @@ def log_predictive(
     return torch.cat(list(blocks), axes[names[0]] if per_element else 0)
 
 
-def _levels(prob: float) -> tuple[float, float]:
+def quantile_levels(prob: float) -> tuple[float, float]:
     if not 0 < prob < 1:
         raise ValueError(f"prob must lie between 0 and 1, not {prob!r}")
     return (1 - prob) / 2, (1 + prob) / 2

@@ -1,0 +1,140 @@
+"""The generalised Gauss-Newton matrix, added up over rows in one of three structures."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...posterior.gaussian.jacobians import Jacobian, Layer
+from ...posterior.single_pass.blocks import Block, Diagonal, Full, Kronecker, Shapes
+
+MAX_SIDE = 10_000
+"""The largest matrix that is decomposed, which takes minutes."""
+
+
+class Spectrum(NamedTuple):
+    """A block's curvature, in units of the prior's standard deviations."""
+
+    values: Tensor
+    block: Callable[[Tensor], Block]
+    """The covariance that has these variances along the eigenvectors."""
+
+
+class Curvature(ABC):
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes = shapes
+
+    @abstractmethod
+    def add(self, jacobian: Jacobian, weight: float) -> None: ...
+
+    @abstractmethod
+    def spectrum(self, scales: Mapping[str, Tensor]) -> Spectrum:
+        """`scales` are the prior's flat standard deviations."""
+
+
+class DiagonalCurvature(Curvature):
+    """Of one site."""
+
+    total: Any = 0.0
+
+    def add(self, jacobian: Jacobian, weight: float) -> None:
+        (site,) = self.shapes
+        layer = jacobian.layer_of(site)
+        if layer is not None and layer.positions == 1:
+            inputs, gradients = jacobian.factors[layer]
+            squares = gradients.square().sum((1, 2)).T @ inputs[:, 0, layer.columns(site)].square()
+            self.total += weight * layer.to_flat(site, squares)
+        elif layer is not None or site in jacobian.direct:
+            self.total += weight * jacobian.flat(site).square().sum((0, 1))
+
+    def spectrum(self, scales: Mapping[str, Tensor]) -> Spectrum:
+        (scale,) = (scales[site] for site in self.shapes)
+        squares = scale.double().square()
+        return Spectrum(
+            self.total * squares, lambda v: Diagonal(self.shapes, (v * squares).to(scale))
+        )
+
+
+class KroneckerCurvature(Curvature):
+    """Of one layer: the mean of `a aᵀ` over rows and positions, times the sum of `g gᵀ`.
+
+    This is KFAC (Martens and Grosse, 2015; Grosse and Martens, 2016), with the bias as an input.
+    """
+
+    inputs: Any = 0.0
+    outputs: Any = 0.0
+    count = 0
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer.shapes)
+        self.layer = layer
+
+    def add(self, jacobian: Jacobian, weight: float) -> None:
+        layer = jacobian.layer_of(next(iter(self.shapes)))
+        if layer is None or layer.shapes != self.shapes:
+            raise ValueError(f"rows use {list(self.shapes)} differently; use structure='diagonal'")
+        inputs, gradients = (each.flatten(0, -2) for each in jacobian.factors[layer])
+        self.inputs += (inputs.T @ inputs).double()
+        self.outputs += (gradients.T @ gradients).double() * weight
+        self.count += len(inputs)
+
+    def spectrum(self, scales: Mapping[str, Tensor]) -> Spectrum:
+        layer = self.layer
+        matrix = torch.cat([layer.to_matrix(site, scales[site]) for site in self.shapes], 1)
+        if not torch.allclose(matrix, matrix[:1]):
+            raise ValueError(
+                f"the prior of {list(self.shapes)} differs between the layer's outputs, which a "
+                "Kronecker structure cannot hold; choose another, or give a prior_precision"
+            )
+        scale = matrix[0].double()
+        across, columns = _eigen(self.inputs / self.count * scale * scale[:, None])
+        down, rows = _eigen(self.outputs)
+        bases = rows.to(matrix), (scale[:, None] * columns).to(matrix)
+        return Spectrum(
+            down[:, None] * across,
+            lambda variances: Kronecker(
+                self.shapes, *bases, variances.to(matrix), layer.transposed
+            ),
+        )
+
+
+class FullCurvature(Curvature):
+    total: Any = None
+
+    def add(self, jacobian: Jacobian, weight: float) -> None:
+        flat = torch.cat([jacobian.flat(site) for site in self.shapes], -1).flatten(0, 1).double()
+        if self.total is None:
+            self.total = flat.new_zeros(flat.shape[1], flat.shape[1])
+        self.total.addmm_(flat.T, flat, alpha=weight)
+
+    def spectrum(self, scales: Mapping[str, Tensor]) -> Spectrum:
+        scale = torch.cat([scales[site] for site in self.shapes])
+        values, vectors = _eigen(self.total * scale * scale[:, None])
+        return Spectrum(
+            values, lambda v: Full(self.shapes, (scale[:, None] * vectors * v.sqrt()).to(scale))
+        )
+
+
+def _eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    values, vectors = torch.linalg.eigh(matrix)
+    return values.relu(), vectors
+
+
+def curvatures(
+    structure: str, shapes: Shapes, used: list[str], layers: list[Layer]
+) -> list[Curvature]:
+    """Blocks that cover `shapes`. Whatever does not fit the structure is diagonal."""
+    found: list[Curvature] = []
+    if structure == "full":
+        found.append(FullCurvature({site: shapes[site] for site in used}))
+        if (size := sum(shapes[site].numel() for site in used)) > MAX_SIDE:
+            raise ValueError(
+                f"a full covariance over {size:,} weights is too large; use "
+                "structure='kronecker', or a smaller subset"
+            )
+    elif structure == "kronecker":
+        found += [KroneckerCurvature(x) for x in layers if max(x.inputs, x.outputs) <= MAX_SIDE]
+    covered = {site for each in found for site in each.shapes}
+    return found + [DiagonalCurvature({n: s}) for n, s in shapes.items() if n not in covered]

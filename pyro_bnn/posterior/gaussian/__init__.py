@@ -1,0 +1,1 @@
+"""Prediction without sampling weights, for posteriors whose weights are Gaussian."""

@@ -1,0 +1,1 @@
+"""Means and variances, carried through a traced graph. It knows nothing of Pyro."""

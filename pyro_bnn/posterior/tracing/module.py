@@ -1,0 +1,112 @@
+"""A graph as a `torch.fx.GraphModule`, which needs nothing but torch."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .graph import Graph, Node, TraceError, leaves, substitute
+
+# In a graph without writes or gradients, these change nothing.
+_IDENTITIES = {"alias", "clone", "detach", "lift_fresh"}
+_ARITHMETIC = {"add", "div", "mul", "sub"}
+# Their Python bindings take half as long to call as `torch.ops`, which counts for one row.
+_BOUND = _ARITHMETIC | {
+    *("addcmul", "addmm", "clamp", "clamp_min", "diag_embed", "diagonal", "erfc", "exp"),
+    *("log_softmax", "matmul", "mm", "neg", "relu", "reshape", "rsqrt", "softmax", "sqrt", "tanh"),
+}
+
+
+@dataclass(frozen=True)
+class Size:
+    """The whole number `slope * rows + offset`."""
+
+    slope: int
+    offset: int
+
+
+def to_module(
+    graph: Graph, names: Sequence[str], rows: tuple[int, int] | None = None
+) -> fx.GraphModule:
+    """Whatever does not depend on the inputs is computed here, once, and kept as a buffer.
+
+    `rows` is the input and the axis whose length each `Size` follows.
+    """
+    root, code = torch.nn.Module(), fx.Graph()
+    inputs = [code.placeholder(name) for name in names]
+    made: dict[Any, fx.Node] = {}
+
+    def operand(value: Any) -> Any:
+        key = value if isinstance(value, Size) else id(value)
+        if key not in made and isinstance(value, Size):
+            assert rows is not None
+            count = code.call_method("size", (inputs[rows[0]], rows[1]))
+            scaled = code.call_function(operator.mul, (count, value.slope))
+            made[key] = code.call_function(operator.add, (scaled, value.offset))
+        elif key not in made:
+            root.register_buffer(f"constant_{len(made)}", value)
+            made[key] = code.get_attr(f"constant_{len(made)}")
+        return made[key]
+
+    def step(node: Node, read: Any) -> Any:
+        if node.name in _IDENTITIES:
+            return read(node.args[0])
+        args, kwargs = node.arguments(read)
+        if not leaves((args, kwargs), fx.Node | Size):
+            return node.call(read)
+        if node.name in _ARITHMETIC and type(args[1]) is float and node.dtype == node.args[0].dtype:
+            wide = torch.promote_types(node.args[0].dtype, torch.float32)
+            if wide == node.dtype or node.shape:  # torch would make this tensor on every call.
+                args = (args[0], torch.tensor(args[1], dtype=wide), *args[2:])
+        target: Any = getattr(torch, node.name) if node.name in _BOUND else node.op
+        if node.name == "linear":
+            target = torch.nn.functional.linear
+        return code.call_function(target, *substitute((args, kwargs), Tensor | Size, operand))
+
+    with torch.no_grad():
+        code.output(substitute(graph.run(inputs, step), Tensor, operand))
+    return fx.GraphModule(root, code, "SinglePass")
+
+
+def for_any_rows(graphs: Sequence[Graph], counts: Sequence[int]) -> Graph:
+    """One graph from recordings at three `counts` of rows, with a `Size` wherever they differ."""
+    problem = TraceError("the model's operators change with the number of rows")
+    if len({len(graph.nodes) for graph in graphs}) > 1:
+        raise problem
+    merged = {nodes: nodes[0] for nodes in zip(*(graph.inputs for graph in graphs), strict=True)}
+
+    def merge(items: tuple[Any, ...]) -> Any:
+        first = items[0]
+        if isinstance(first, Node):
+            if items not in merged:
+                raise problem
+            return merged[items]
+        if isinstance(first, dict) and all(item.keys() == first.keys() for item in items):
+            return {key: merge(tuple(item[key] for item in items)) for key in first}
+        if type(first) in (list, tuple) and all(len(item) == len(first) for item in items):
+            return type(first)(map(merge, zip(*items, strict=True)))
+        if all(repr(item) == repr(first) for item in items):
+            return first
+        if type(first) is int:
+            slope = (items[1] - first) // (counts[1] - counts[0])
+            size = Size(slope, first - slope * counts[0])
+            if list(items) == [slope * count + size.offset for count in counts]:
+                return size
+        raise problem
+
+    for nodes in zip(*graphs, strict=True):
+        first = nodes[0]
+        if any(node.op != first.op or not _same(node.value, first.value) for node in nodes[1:]):
+            raise problem
+        args, kwargs = merge(tuple([node.args, node.kwargs] for node in nodes))
+        merged[nodes] = Node(first.op, args, kwargs, first.shape, first.dtype, value=first.value)
+    return Graph(graphs[0].inputs, merge(tuple(graph.outputs for graph in graphs)))
+
+
+def _same(a: Tensor | None, b: Tensor | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    return a.shape == b.shape and (a.is_set_to(b) or torch.allclose(a, b, 0, 0, equal_nan=True))
