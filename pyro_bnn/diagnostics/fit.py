@@ -111,8 +111,7 @@ class Fit:
         if site not in self.targets:
             raise Blank(f"it does not observe {site!r}")
         if self.test is None:
-            evaluation = self.posterior.evaluation(draws=draws, seed=self.seed)
-            return Prediction(evaluation, site, lambda _: evaluation)
+            return self.posterior.predict_fitted(site, draws=draws, seed=self.seed)
         with refusal_as_blank():
             return self.posterior.predict(self.test[0], site=site, draws=draws, seed=self.seed)
 
