@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...posterior.gaussian.jacobians import Jacobian, Layer
-from ...posterior.single_pass.blocks import Block, Diagonal, Full, Kronecker, Shapes
+from ...posterior.single_pass.blocks import Block, Diagonal, Full, Kronecker, Shapes, matrix_order
 
 MAX_SIDE = 10_000
 """The largest matrix that is decomposed, which takes minutes."""
@@ -104,10 +104,26 @@ class FullCurvature(Curvature):
     total: Any = None
 
     def add(self, jacobian: Jacobian, weight: float) -> None:
-        flat = torch.cat([jacobian.flat(site) for site in self.shapes], -1).flatten(0, 1).double()
         if self.total is None:
-            self.total = flat.new_zeros(flat.shape[1], flat.shape[1])
+            size = sum(shape.numel() for shape in self.shapes.values())
+            self.total = jacobian.values.new_zeros(size, size, dtype=torch.float64)
+        layer = jacobian.layer_of(next(iter(self.shapes)))
+        if layer is not None and layer.positions == 1 and list(layer.shapes) == list(self.shapes):
+            self._add_one_layer(layer, *jacobian.factors[layer], weight)
+            return
+        flat = torch.cat([jacobian.flat(site) for site in self.shapes], -1).flatten(0, 1).double()
         self.total.addmm_(flat.T, flat, alpha=weight)
+
+    def _add_one_layer(
+        self, layer: Layer, inputs: Tensor, gradients: Tensor, weight: float
+    ) -> None:
+        """Summing over a row's outputs first divides the work by their number."""
+        inputs, gradients = inputs[:, 0].double(), gradients[:, :, 0].double()
+        between = gradients.mT @ gradients * weight
+        order = matrix_order(self.shapes, layer.outputs, layer.transposed).to(inputs.device)
+        for unit, places in enumerate(order):
+            products = (between[:, unit, :, None] * inputs[:, None]).flatten(1)
+            self.total[places[:, None], order.flatten()] += inputs.T @ products
 
     def spectrum(self, scales: Mapping[str, Tensor]) -> Spectrum:
         scale = torch.cat([scales[site] for site in self.shapes])

@@ -13,6 +13,9 @@ import torch
 from torch import Tensor
 
 _LOG_RANGE = 25.0
+# The evidence raises the noise for each direction that the weights could have fitted. Diagonal and
+# Kronecker curvatures count far too many, enough to raise it tenfold; its variance may only double.
+_MAX_LOG_INFLATION = math.log(2) / 2
 
 
 class Noise(NamedTuple):
@@ -23,6 +26,21 @@ class Noise(NamedTuple):
     elements: float
     log_prior: Callable[[float], float]
     """Of the log of the ratio."""
+
+    def log_likelihood(self, log_ratio: float) -> float:
+        """Less that at the present scale."""
+        return -self.elements * log_ratio - self.squares * math.expm1(-2 * log_ratio) / 2
+
+    def mode(self) -> float:
+        """The log of the best ratio if the weights were certain."""
+        from scipy.optimize import minimize_scalar
+
+        middle = math.log(max(self.squares / self.elements, 1e-12)) / 2
+        return minimize_scalar(
+            lambda point: -self.log_likelihood(point) - self.log_prior(point),
+            bounds=(middle - 10, middle + 10),
+            method="bounded",
+        ).x
 
 
 @dataclass(frozen=True)
@@ -43,12 +61,11 @@ class Evidence:
         noise, start = self.noise, [math.log(precision or 1.0), 0.0]
         if precision is not None and noise is None:
             return start[0], start[1]
+        reach = _LOG_RANGE if precision is None else 0.0
+        bounds = [(start[0] - reach, start[0] + reach), (0.0, 0.0)]
         if noise is not None:
-            start[1] = math.log(max(noise.squares / noise.elements, 1e-12)) / 2
-        free = precision is None, noise is not None
-        bounds = [
-            (x - _LOG_RANGE * f, x + _LOG_RANGE * f) for x, f in zip(start, free, strict=True)
-        ]
+            start[1] = noise.mode()
+            bounds[1] = start[1], start[1] + _MAX_LOG_INFLATION
 
         def loss(point: list[float]) -> tuple[float, list[float]]:
             value, by_precision, by_ratio = self._with_gradient(*point)
@@ -70,6 +87,6 @@ class Evidence:
         by_ratio = 0.0
         if self.noise is not None:
             squares = self.noise.squares * math.exp(-2 * log_ratio)
-            value -= self.noise.elements * log_ratio + (squares - self.noise.squares) / 2
+            value += self.noise.log_likelihood(log_ratio)
             by_ratio = squares + determined - self.noise.elements
         return value, (determined - penalty) / 2, by_ratio

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
+import pyro
 import torch
 from torch import Tensor
 
@@ -16,11 +18,11 @@ from ...posterior.normal import holding
 _MAX_STEPS = 1000
 
 
-def with_held(dataset: Dataset, values: Mapping[str, Tensor]) -> Dataset:
+def with_held(dataset: Dataset, values: Mapping[str, Tensor], hold: Any = holding) -> Dataset:
     """The same rows under the model that holds these sites constant."""
     description = dataset.description
     sites = {name: site for name, site in description.sites.items() if name not in values}
-    model = holding(description.model, values)
+    model = hold(description.model, values)
     return replace(dataset, description=replace(description, model=model, sites=sites))
 
 
@@ -33,7 +35,8 @@ class Potential:
     def __init__(
         self, dataset: Dataset, parameters: Parameters, held: Mapping[str, Tensor], reads_rows: bool
     ) -> None:
-        self.dataset, self.parameters = with_held(dataset, held), parameters
+        # As observed sites, so that their prior still counts towards any scale that it has.
+        self.dataset, self.parameters = with_held(dataset, dict(held), pyro.condition), parameters
         self.joint = LogJoint(self.dataset.description)
         self._reads_rows = reads_rows
 

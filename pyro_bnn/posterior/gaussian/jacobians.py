@@ -17,7 +17,7 @@ from ...model.data import Data
 from ...model.description import BLOCK_ELEMENTS, Description
 from ...model.sites import Message
 from ..single_pass.rules.layers import LAYERS, is_plain_convolution, patches
-from ..tracing.graph import Graph, Node, TraceError, leaves
+from ..tracing.graph import Graph, Node, Reads, TraceError, leaves
 from .trace import Trace, Traced, Tracer
 from .weights import random_signs
 
@@ -137,11 +137,14 @@ class RowFunction:
         }
         sources = [tensor.detach().requires_grad_() for tensor in (*taps.values(), *own.values())]
 
-        def row(tensors: list[Tensor], sources: list[Tensor], _: Tensor) -> Any:
+        def row(tensors: list[Tensor], sources: list[Tensor], zero: Tensor) -> Any:
             given = dict(zip([*taps, *own], sources, strict=True))
             seen = {}
 
             def step(node: Node, read: Callable[[Node], Any]) -> Any:
+                if node.reads & Reads.RANDOM and node.name.endswith("_"):
+                    # It fills a tensor, of which `vmap` needs one for each row.
+                    return node.call(lambda each: read(each) + zero.to(read(each)))
                 if node not in given:
                     return node.call(read)
                 seen[node] = read(node.args[0])

@@ -31,7 +31,7 @@ def exact_roots(
 
     def is_flat(layer: Layer) -> bool:
         blocks = (block for block in weights.blocks if block.shapes.keys() & layer.shapes.keys())
-        return not all(_stays_factored(block, layer) for block in blocks)
+        return layer.positions > 1 or not all(_stays_factored(block, layer) for block in blocks)
 
     parts, start = [], 0
     for function, jacobian in jacobians.over(description, data, is_flat):
@@ -57,8 +57,7 @@ def exact_roots(
 
 
 def _stays_factored(block: Block, layer: Layer) -> bool:
-    fits = isinstance(block, Diagonal | Kronecker) and block.shapes.keys() <= layer.shapes.keys()
-    return fits and layer.positions == 1
+    return isinstance(block, Diagonal | Kronecker) and block.shapes.keys() <= layer.shapes.keys()
 
 
 def _whitened(block: Block, jacobian: Jacobian, used: list[str]) -> Tensor:
@@ -79,10 +78,19 @@ def _whitened(block: Block, jacobian: Jacobian, used: list[str]) -> Tensor:
         return torch.cat([layer.to_matrix(n, part) for n, part in block.split(flat).items()], 1)
 
     if isinstance(block, Kronecker):
-        index = matrix(torch.arange(block.size, device=inputs.device))
-        basis, spectrum = block.spectrum(index, inputs, None)
-        return (gradients[:, :, 0] @ basis) * spectrum.sqrt()
-    return gradients[:, :, 0] * (inputs.square() @ matrix(block.marginals).T).sqrt()
+        same_layout = block.transposed == layer.transposed and len(block.rows) == layer.outputs
+        if same_layout and next(iter(block.shapes)) == next(iter(layer.shapes)):
+            down, across, variances = block.rows, block.columns, block.variances
+        else:
+            index = matrix(torch.arange(block.size, device=inputs.device))
+            down, across, variances = block.oriented(index)
+        inputs, gradients = inputs @ across, gradients @ down
+    else:
+        variances = matrix(block.marginals)
+    if layer.positions == 1:
+        return gradients[:, :, 0] * (inputs.square() @ variances.T).sqrt()
+    products = (gradients.mT.flatten(1, 2) @ inputs).unflatten(1, (-1, layer.outputs))
+    return products.mul_(variances.sqrt()).flatten(2)
 
 
 def _as_moments(covariance: Tensor, shape: torch.Size, mean: Tensor, copies: int) -> Moments:

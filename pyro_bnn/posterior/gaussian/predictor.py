@@ -17,7 +17,7 @@ from ...runtime import progress_bar
 from ..evaluation import Run
 from ..input_noise import InputNoise
 from ..single_pass.moments import Moments
-from ..tracing.module import to_module
+from ..tracing.module import to_function
 from .head import Head, read_site, roots_of
 from .jacobians import MAX_EXACT_OUTPUTS, RowJacobians
 from .linearised import LinearisedModel, exact_roots
@@ -100,7 +100,7 @@ class Predictor:
                 scale=method.scale,
                 variances=with_axes(noise.variances.values()),
             )
-            forward = to_module(graph, [f"x{at}" for at in range(len(graph.inputs))]).forward
+            forward = to_function(graph)
             return trace, lambda *tensors: Outputs(head, *forward(*tensors))
 
         body = trace.graph([head.roots, head.fixed])

@@ -48,7 +48,9 @@ def as_module(predictor: Predictor, rows: Rows, site: str, method: Method) -> fx
     except TraceError:
         graph = for_any_rows(list(map(record, _COUNTS[1])), _COUNTS[1])
     first = next(iter(axes))
-    module = to_module(graph, _names(example), (list(example.tensors).index(first), axes[first]))
+    module = to_module(
+        graph, _names(example), rows=(list(example.tensors).index(first), axes[first])
+    )
     for name, buffer in module.named_buffers(remove_duplicate=False):
         setattr(module, name, buffer.clone())  # Neither shared with the posterior, nor views.
     return module.eval()

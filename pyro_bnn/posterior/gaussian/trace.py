@@ -14,7 +14,7 @@ from ...model.data import Data
 from ...model.parameters import Parameters
 from ...model.sites import Message, Sites
 from ..single_pass.rules import to_known_operators
-from ..tracing.graph import Graph, Node, Reads, TraceError, ancestors, leaves
+from ..tracing.graph import Graph, Node, Reads, TraceError, ancestors, leaves, substitute
 from ..tracing.record import Recorder
 from .weights import GaussianWeights
 
@@ -88,7 +88,8 @@ class Tracer:
         def choose(msg: Message) -> Tensor | None:
             name, shape = msg["name"], msg["fn"].shape()
             if name not in loc:
-                return None
+                # From a copy, since what a distribution caches in a draw would be frozen.
+                return recorder.random(lambda: substitute(msg["fn"], Tensor, lambda t: t).sample())
             value = self.weights.transform(name)(loc[name])
             if not same_but_for_ones(value.shape, shape):
                 raise ValueError(

@@ -175,13 +175,19 @@ class Kronecker(Correlated):
     def through(
         self, index: Tensor, mean: Tensor, spread: Tensor | None, *, covariance: bool
     ) -> Tensor:
-        outputs, spectrum = self.spectrum(index, mean, spread)
+        outputs, inputs, variances = self.oriented(index)
+        squares = (mean @ inputs).square()
+        if spread is not None and spread.dim() > mean.dim():
+            squares = squares + ((spread @ inputs) * inputs).sum(-2)
+        elif spread is not None:
+            squares = squares + spread @ inputs.square()
+        spectrum = torch.nn.functional.linear(squares, variances)
         if covariance:
             return sandwich(outputs, spectrum)
         return torch.nn.functional.linear(spectrum, outputs.square())
 
-    def spectrum(self, index: Tensor, mean: Tensor, spread: Tensor | None) -> tuple[Tensor, Tensor]:
-        """A basis for the layer's outputs, and the variance along each of its vectors."""
+    def oriented(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For a layer's matrix: the bases of its outputs and of its inputs, and the variances."""
         places = self.places[index]
         row, column = places // len(self.columns), places % len(self.columns)
         sides = [
@@ -190,13 +196,7 @@ class Kronecker(Correlated):
         ]
         for down, across, outputs, inputs, variances in sides:
             if (down == down[:, :1]).all() and (across == across[:1]).all():
-                inputs = inputs[across[0]]
-                squares = (mean @ inputs).square()
-                if spread is not None and spread.dim() > mean.dim():
-                    squares = squares + ((spread @ inputs) * inputs).sum(-2)
-                elif spread is not None:
-                    squares = squares + spread @ inputs.square()
-                return outputs[down[:, 0]], torch.nn.functional.linear(squares, variances)
+                return outputs[down[:, 0]], inputs[across[0]], variances
         raise self.refuse()
 
 

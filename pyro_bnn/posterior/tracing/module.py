@@ -1,21 +1,25 @@
 """A graph as a `torch.fx.GraphModule`, which needs nothing but torch."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from .graph import Graph, Node, TraceError, leaves, substitute
+from .reuse import overwriting
 
 # In a graph without writes or gradients, these change nothing.
 _IDENTITIES = {"alias", "clone", "detach", "lift_fresh"}
 _ARITHMETIC = {"add", "div", "mul", "sub"}
 # Their Python bindings take half as long to call as `torch.ops`, which counts for one row.
 _BOUND = _ARITHMETIC | {
-    *("addcmul", "addmm", "clamp", "clamp_min", "diag_embed", "diagonal", "erfc", "exp"),
+    *("addcdiv", "addcmul", "addmm", "clamp", "clamp_min", "diag_embed", "diagonal", "erfc"),
+    *("exp", "gather", "max", "minimum", "sigmoid", "square", "sum"),
     *("log_softmax", "matmul", "mm", "neg", "relu", "reshape", "rsqrt", "softmax", "sqrt", "tanh"),
 }
 
@@ -29,14 +33,16 @@ class Size:
 
 
 def to_module(
-    graph: Graph, names: Sequence[str], rows: tuple[int, int] | None = None
+    graph: Graph, names: Sequence[str], *, rows: tuple[int, int] | None = None, reuse: bool = False
 ) -> fx.GraphModule:
     """Whatever does not depend on the inputs is computed here, once, and kept as a buffer.
 
-    `rows` is the input and the axis whose length each `Size` follows.
+    `rows` is the input and the axis whose length each `Size` follows. With `reuse`, operators
+    overwrite what is no longer needed, so the module has no gradients.
     """
     root, code = torch.nn.Module(), fx.Graph()
     inputs = [code.placeholder(name) for name in names]
+    overwrites = overwriting(graph) if reuse else set()
     made: dict[Any, fx.Node] = {}
 
     def operand(value: Any) -> Any:
@@ -51,6 +57,14 @@ def to_module(
             made[key] = code.get_attr(f"constant_{len(made)}")
         return made[key]
 
+    def as_one_value(argument: Any) -> Any:
+        """Unpickling traces the code again, and must find a traced value among the arguments."""
+        if not (isinstance(argument, list) and leaves(argument, Size)):
+            return argument
+        shape = code.call_method("size", (inputs[0],))
+        empty = code.call_function(operator.getitem, (shape, slice(0)))
+        return code.call_function(operator.add, (empty, tuple(substitute(argument, Size, operand))))
+
     def step(node: Node, read: Any) -> Any:
         if node.name in _IDENTITIES:
             return read(node.args[0])
@@ -64,11 +78,25 @@ def to_module(
         target: Any = getattr(torch, node.name) if node.name in _BOUND else node.op
         if node.name == "linear":
             target = torch.nn.functional.linear
-        return code.call_function(target, *substitute((args, kwargs), Tensor | Size, operand))
+        if not leaves((args, kwargs), fx.Node):
+            args = tuple(map(as_one_value, args))
+        overwrite = node in overwrites and isinstance(args[0], fx.Node)
+        args, kwargs = substitute((args, kwargs), Tensor | Size, operand)
+        if overwrite and hasattr(Tensor, node.name):
+            return code.call_method(node.name + "_", args, kwargs)
+        if overwrite:
+            target = getattr(torch.ops.aten, node.name + "_")
+        return code.call_function(target, args, kwargs)
 
     with torch.no_grad():
         code.output(substitute(graph.run(inputs, step), Tensor, operand))
     return fx.GraphModule(root, code, "SinglePass")
+
+
+def to_function(graph: Graph) -> Callable[..., Any]:
+    """The quickest way to run a graph on tensors of the shapes that it was recorded with."""
+    module = to_module(graph, [f"x{at}" for at in range(len(graph.inputs))], reuse=True)
+    return partial(type(module).forward, SimpleNamespace(**module._buffers))
 
 
 def for_any_rows(graphs: Sequence[Graph], counts: Sequence[int]) -> Graph:

@@ -55,6 +55,13 @@ class Recorder(TorchDispatchMode):
         self.aliases.bind(tensor, node)
         return node
 
+    def random(self, draw: Callable[[], Tensor]) -> Tensor:
+        """A random input, drawn while recording but not recorded."""
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            value = draw().clone()
+        self.input(value, Reads.RANDOM)
+        return value
+
     def nodes(self, structure: Any) -> Any:
         """The structure with a node in place of each tensor."""
         return substitute(structure, Tensor, self.aliases.read)

@@ -13,7 +13,9 @@ from ...tracing.graph import Node, named_arguments
 from ..moments import Moments, combine, over_probes, with_variance
 from .norms import linearised
 
-_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
+# Gauss-Hermite quadrature on nine points, less the one at the mean.
+_NODES, _WEIGHTS = (np.delete(each, 4) for each in np.polynomial.hermite_e.hermegauss(9))
+_WEIGHTS = _WEIGHTS / math.sqrt(2 * math.pi)
 # These are not finite everywhere, and a Gaussian reaches everywhere.
 _PARTIAL = {
     *("acos", "acosh", "asin", "atanh", "digamma", "div", "erfinv", "lgamma", "log", "log10"),
@@ -75,12 +77,13 @@ def _closed_form(node: Node, mean: Tensor, variance: Tensor) -> Matched | None:
 
 def _ramp(mean: Tensor, variance: Tensor) -> Matched:
     """ReLU, in few operators. Past 8 standard deviations the tails would only be denormal."""
-    spread = variance.sqrt()
-    z = (mean / spread * -math.sqrt(0.5)).clamp(-6.0, 6.0)
-    slope = z.erfc() * 0.5
-    density = (z * z).neg().exp()
-    first = torch.addcmul(mean * slope, spread, density, value=1 / math.sqrt(2 * math.pi))
-    return Matched(first, torch.addcmul(variance * slope, first, mean - first).relu(), slope)
+    spread, zero = variance.sqrt(), mean.new_zeros(())
+    z = torch.addcdiv(zero, mean, spread, value=-math.sqrt(0.5)).clamp(-6.0, 6.0)
+    twice = z.erfc()  # The probability of a positive input, doubled.
+    density = torch.addcmul(zero - math.log(2 * math.pi) / 2, z, z, value=-1).exp()
+    first = torch.addcmul(density * spread, mean, twice, value=0.5)
+    second = torch.addcmul((mean - first) * first, variance, twice, value=0.5)
+    return Matched(first, second.relu(), twice * 0.5)
 
 
 def _clamp(mean: Tensor, variance: Tensor, low: float, high: float) -> Matched:
@@ -100,15 +103,31 @@ def _by_quadrature(
     source: Node, nodes: Sequence[Node], read: Callable[[Node], Any], spread: Tensor
 ) -> Matched:
     mean, shape = read(source).mean, nodes[-1].shape
-    points = mean.new_tensor(_NODES).reshape(-1, *[1] * len(shape))
-    known = {source: torch.addcmul(mean, points, spread)}
-    for node in nodes:
-        known[node] = node.call(lambda each: known[each] if each in known else read(each))
-    values = known[nodes[-1]]
+
+    def function(points: Tensor) -> Tensor:
+        known = {source: points}
+        for node in nodes:
+            args, kwargs = node.arguments(lambda each: known[each] if each in known else read(each))
+            op: Any = _tanh if node.name == "tanh" else node.op
+            known[node] = op(*args, **kwargs)
+        return known[nodes[-1]]
+
     # Offsets from the value at the mean keep their digits where the variance is small.
-    centre = values[len(_NODES) // 2]
-    offsets = (values - centre).reshape(len(_NODES), -1)
-    weights = offsets.new_tensor(_WEIGHTS / _WEIGHTS.sum())[None]
-    first, second = (weights @ offsets).reshape(shape), (weights @ offsets.square()).reshape(shape)
-    slope = ((weights * offsets.new_tensor(_NODES)) @ offsets).reshape(shape) / spread
-    return Matched(centre + first, torch.addcmul(second, first, first, value=-1).relu(), slope)
+    points, centre = mean.new_tensor(_NODES).reshape(-1, *[1] * len(shape)), function(mean)
+    offsets = function(torch.addcmul(mean, points, spread)) - centre
+    weights = offsets.new_tensor(_WEIGHTS)
+
+    def average(weights: Tensor, values: Tensor) -> Tensor:
+        return torch.mm(weights[None], values.flatten(1) if shape else values[:, None]).reshape(
+            shape
+        )
+
+    first = average(weights, offsets)
+    slope = average(weights * offsets.new_tensor(_NODES), offsets) / spread
+    variance = torch.addcmul(average(weights, offsets * offsets), first, first, value=-1)
+    return Matched(first + centre, variance.relu(), slope)
+
+
+def _tanh(x: Tensor) -> Tensor:
+    """On a CPU, torch's own can be ten times slower than its sigmoid."""
+    return (x * 2.0).sigmoid() * 2.0 - 1.0

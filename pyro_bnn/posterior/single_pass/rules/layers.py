@@ -106,7 +106,7 @@ def recurrent(recorder: Recorder, op: Any, *args: Any, **kwargs: Any) -> Any:
 
 @rule("linear")
 def linear(context: Context, node: Node, x: Value, weight: Value, bias: Any = None) -> Moments:
-    result = _bilinear(context, functional.linear, x, weight, bias)
+    result = _bilinear(context, dense, x, weight, bias)
     matrix, incoming = mean_of(weight), x if isinstance(x, Moments) else None
     between = incoming.covariance if incoming and incoming.units == -1 else None
     wanted = context.full or (node in context.last_layers and len(matrix) <= FEW_UNITS)
@@ -119,7 +119,7 @@ def linear(context: Context, node: Node, x: Value, weight: Value, bias: Any = No
             passed = sandwich(matrix, incoming.variance)
         elif between is not None:
             passed = matrix @ between @ matrix.T
-        plain = _from_weights(context, functional.linear, x, weight, bias)
+        plain = _from_weights(context, dense, x, weight, bias)
         covariance = total([passed, own, None if plain is None else plain.diag_embed()])
         covariance = covariance.expand(*result.mean.shape, len(matrix))
         result = replace(result, variance=covariance.diagonal(0, -2, -1), covariance=covariance)
@@ -164,6 +164,15 @@ def matmul(context: Context, node: Node, a: Value, b: Value) -> Moments:
     return context.level(replace(result, units=-1), -1)  # As attention does, it mixes positions.
 
 
+def dense(x: Tensor, matrix: Tensor, offset: Tensor | None) -> Tensor:
+    """A linear layer in one operator, for any `offset` that broadcasts."""
+    if x.dim() == 2:
+        return torch.mm(x, matrix.T) if offset is None else torch.addmm(offset, x, matrix.T)
+    if offset is None or offset.dim() == 1:
+        return functional.linear(x, matrix, offset)
+    return functional.linear(x, matrix) + offset
+
+
 def is_plain_convolution(node: Node) -> bool:
     """Whether it is one matrix applied to patches: neither transposed nor in groups."""
     return not node.args[6] and node.args[8] == 1
@@ -187,8 +196,11 @@ def _bilinear(context: Context, product: Product, x: Value, weight: Value, bias:
         raise x.place[0].refuse()
     inputs, matrix = mean_of(x), mean_of(weight)
     mean = product(inputs, matrix, mean_of(bias))
-    passed = product(x.variance, matrix * matrix, None) if isinstance(x, Moments) else None
-    variance = total([_from_weights(context, product, x, weight, bias), passed])
+    variance = _from_weights(context, product, x, weight, bias)
+    if isinstance(x, Moments):
+        inside = variance if product is dense else None
+        passed = product(x.variance, matrix * matrix, inside)
+        variance = passed if inside is variance else passed + variance
     probes = []
     if isinstance(x, Moments):
         probes.append(over_probes(lambda change: product(change, matrix, None), x))
