@@ -7,6 +7,7 @@ DATA is a folder with `singular/PROBLEM_HIDDEN_n1000.npz`, `published.csv` and `
 
 import argparse
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -60,13 +61,16 @@ class Setting:
             fit = bnn.svi(self.model, GUIDES[method](self.model), self.x, self.y, seed=0)
         fitted = time.perf_counter()
         energy = fit.free_energy(seed=0)
-        log_prob = fit.log_prob(self.test_x, self.test_y, draws=400, seed=0)
-        error = bnn.Estimate.of_mean(self.true_log_prob - log_prob)
+        if energy.stderr > 2 and method != "nuts":
+            energy = fit.free_energy(draws=8000, seed=1)
+        log_prob = fit.log_prob(self.test_x, self.test_y, seed=0)
+        error = bnn.Estimate.of_divergence(self.true_log_prob - log_prob)
         return {
             "vfe": energy.value - self.true_nll,
             "vfe_se": energy.stderr,
             "error": error.value,
             "error_se": error.stderr,
+            "converged": "" if fit.diagnostics.converged else " (not converged)",
             "steps": fit.diagnostics.steps,
             "fit_seconds": fitted - started,
             "score_seconds": time.perf_counter() - fitted,
@@ -79,6 +83,7 @@ def main():
     parser.add_argument("--setting", action="append")
     parser.add_argument("--method", action="append", choices=[*GUIDES, "nuts"])
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", ".*NOT CONVERGED")
     folder = options.data / "singular"
     known = pd.read_csv(folder / "published.csv").merge(pd.read_csv(folder / "reference.csv"))
     for row in known.itertuples():
@@ -92,8 +97,8 @@ def main():
         setting = Setting(folder, row.problem, row.hidden)
         for method in options.method or GUIDES:
             print(
-                "  {method:11} VFE {vfe:8.2f} ± {vfe_se:.2f}  error {error:7.4f} ± {error_se:.4f}  "
-                "{steps} steps in {fit_seconds:.0f} s, scored in {score_seconds:.0f} s".format(
+                "  {method:11} VFE {vfe:8.2f} ± {vfe_se:.2f}  error {error:7.5f} ± {error_se:.5f}  "
+                "{steps} steps{converged} in {fit_seconds:.0f} s, scored in {score_seconds:.0f} s".format(
                     method=method, **setting.score(method)
                 ),
                 flush=True,

@@ -43,6 +43,25 @@ JOBS = {
             "Pyro": each("in_pyro.tanh_fit({s})", THREADS),
         },
     ),
+    "flow": (
+        "The paper's flow, 5,000 steps, first call",
+        "s",
+        1,
+        {
+            "pyro-bnn": each("ours.flow_fit()", repeats=SEEDS),
+            "Pyro": each("in_pyro.flow_fit('Trace_ELBO', {s})", THREADS),
+            "Pyro, JIT": each("in_pyro.flow_fit('JitTrace_ELBO', {s})", THREADS),
+        },
+    ),
+    "reflow": (
+        "The same, on new data",
+        "s",
+        1,
+        {
+            "pyro-bnn": each("ours.flow_fit(again=True)"),
+            "Pyro, JIT": each("in_pyro.flow_fit('JitTrace_ELBO', {s})", THREADS),
+        },
+    ),
     "nuts": (
         "NUTS, tanh, 4 chains, first call",
         "ESS/s",

@@ -62,6 +62,19 @@ def tanh_fit(threads):
     return work.timed(lambda: _tanh_steps(1, threads)(work.FIT_STEPS))[0]
 
 
+def flow_fit(loss, threads):
+    from pyro_bnn.guides import Flow
+
+    torch.set_num_threads(threads)
+    x, y = map(torch.from_numpy, work.zero_data())
+    guide = Flow.published(model, base="generalized_gamma")
+    guide(x, y)
+    options = {"max_plate_nesting": 1, "vectorize_particles": True, "ignore_jit_warnings": True}
+    optimizer = pyro.optim.Adam({"lr": 1e-3, "fused": True})
+    svi = infer.SVI(model, guide, optimizer, getattr(infer, loss)(guide.particles, **options))
+    return work.timed(lambda: [svi.step(x, y) for _ in range(work.FIT_STEPS)])[0]
+
+
 def _chain(seed):
     torch.set_num_threads(1)
     pyro.set_rng_seed(seed)

@@ -3,6 +3,7 @@
 import time
 from functools import partial
 
+import optax
 import torch
 
 import pyro_bnn as bnn
@@ -32,6 +33,18 @@ def tanh_step(particles):
 
 def tanh_fit():
     return work.timed(lambda: _fit(steps=work.FIT_STEPS))[0]
+
+
+def flow_fit(again=False):
+    options = {"steps": work.FIT_STEPS, "optimizer": optax.adam(1e-3)}
+
+    def fit(seed):
+        guide = bnn.guides.Flow.published(MODEL, base="generalized_gamma")
+        return SVI(MODEL, guide, *work.zero_data(seed), seed=seed, **options)
+
+    if again:
+        fit(1)
+    return work.timed(lambda: fit(0))[0]
 
 
 def tanh_nuts(seed):

@@ -18,6 +18,12 @@ def tanh_data(dtype=np.float32):
     return x.astype(dtype), (y + rng.normal(size=y.shape)).astype(dtype)
 
 
+def zero_data(seed=0):
+    rng = np.random.default_rng(seed)
+    x, y = rng.uniform(-1, 1, (ROWS, 1)), rng.normal(size=(ROWS, 1))
+    return x.astype(np.float32), y.astype(np.float32)
+
+
 def image_data():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(IMAGES, WIDTHS[0])).astype(np.float32)

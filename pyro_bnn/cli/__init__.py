@@ -84,13 +84,71 @@ def compare(
         job = problem_job(source, rows or 1000, seed)
         if target or task or drop or hidden:
             raise click.UsageError("--target, --task, --drop and --hidden are for a CSV file")
-    try:
-        if out is not None:  # Fail before the fits, not after them.
-            out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise click.ClickException(f"cannot make the folder {out}: {error.strerror}") from None
+    _make_folder(out)
     comparison = run_comparison(job, methods, seed, draws=draws, anneal=anneal)
     click.echo(comparison)
     if out is not None:
         comparison.save(out)
         click.echo(f"\nWrote the table and the plots to {out}", err=True)
+
+
+@main.command()
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, writable=True, path_type=Path),
+    help="A folder for the tables, the plots and the finished cells, from which a sweep resumes.",
+)
+@click.option(
+    "--method",
+    "methods",
+    type=click.Choice([*METHODS, "annealing"]),
+    multiple=True,
+    default=("mean-field", "gaussian-flow", "gamma-flow"),
+    show_default=True,
+    help="A method to fit; repeat for more. annealing gives the true free energy.",
+)
+@click.option(
+    "--size",
+    "sizes",
+    type=_COUNT,
+    multiple=True,
+    help="A number of rows; repeat for more.  [default: five from 1000 to 5000]",
+)
+@click.option("--seeds", type=_COUNT, default=5, show_default=True, help="Data sets at each size.")
+@click.option("--steps", type=_COUNT, help="Steps of SVI. By default, until the loss levels off.")
+@click.option("--workers", type=_COUNT, help="Threads.  [default: one for each core]")
+@click.option("--dask", metavar="ADDRESS", help="Run on the Dask cluster of this scheduler.")
+def sweep(
+    sources: tuple[str, ...],
+    out: Path | None,
+    methods: tuple[str, ...],
+    sizes: tuple[int, ...],
+    seeds: int,
+    steps: int | None,
+    workers: int | None,
+    dask: str | None,
+) -> None:
+    """Fit methods to each SOURCE over sizes and seeds, and estimate their learning coefficients.
+
+    SOURCE is a built-in problem, or a Python file that defines a `problem`.
+    """
+    from .sweeping import run_sweep
+
+    if workers and dask:
+        raise click.UsageError("a Dask cluster has its own workers, so leave --workers out")
+    _make_folder(out)
+    result = run_sweep(sources, methods, sizes, seeds, steps, workers, dask, out)
+    click.echo(result)
+    if out is not None:
+        result.save(out)
+        click.echo(f"\nWrote the tables and the plots to {out}", err=True)
+
+
+def _make_folder(out: Path | None) -> None:
+    """Fail before the fits, not after them."""
+    try:
+        if out is not None:
+            out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise click.ClickException(f"cannot make the folder {out}: {error.strerror}") from None

@@ -28,7 +28,7 @@ class Job:
     target_name: str | None = None
 
 
-def problem_job(source: str, rows: int, seed: int) -> Job:
+def load_problem(source: str, seed: int) -> Problem:
     path = Path(source)
     if path.is_file():
         with seeded(derive_seed(seed, 0)):
@@ -43,6 +43,11 @@ def problem_job(source: str, rows: int, seed: int) -> Job:
         raise click.ClickException(
             f"{source!r} is neither a file nor a built-in problem ({', '.join(PROBLEMS)})"
         )
+    return problem
+
+
+def problem_job(source: str, rows: int, seed: int) -> Job:
+    problem = load_problem(source, seed)
     train = problem.data(rows, seed=derive_seed(seed, 1))
     test = problem.data(min(5 * rows, SIMULATED_TEST_ROWS), seed=derive_seed(seed, 2))
     return Job(problem.model, train, test, truth=problem)

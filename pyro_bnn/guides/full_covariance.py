@@ -41,18 +41,20 @@ class FullCovariance(FlatGuide):
             raise ValueError(f"a full covariance takes up to {MAX_SIZE:,} values, not {size:,}")
         self.log_scale = nn.Parameter(torch.full_like(self.loc, math.log(self.init_scale)))
         self.mixing = nn.Parameter(self.loc.new_zeros(size, size))
+        # Adam moves each entry equally far, so they start shrunk, to move a row as one. Where they
+        # hold only noise, the fit shrinks them further.
+        self.log_gain = nn.Parameter(self.loc.new_full((), -math.log(size) / 2))
 
     @property
     def lr(self) -> float:
         return 0.02
 
     def draw(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        size, scale = len(self.loc), self.log_scale.exp()
+        scale = self.log_scale.exp()
         noise = self.sample_auxiliary(
             "noise", dist.Normal(torch.zeros_like(scale), 1.0).to_event(1)
         )
-        # Adam moves each entry equally far, so a row's entries are shrunk to move it as one.
-        lower = self.mixing.tril(-1) * size**-0.5
+        lower = self.mixing.tril(-1) * self.log_gain.exp()
         flat = self.loc + scale * (noise + noise @ lower.T)
         log_density = -self.log_scale.detach().sum()
         if flat.requires_grad:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax import Array
 from torch import Tensor
 
 from ..compile import CompileError
-from ..compile.backend import jax_device, jit, on_device, to_jax, to_torch
+from ..compile.backend import CPU_QUICK_HINTS, jax_device, jit, on_device, to_jax, to_torch
 from ..compile.function import CACHE_SIZE, Compiled
 from ..compile.graph import Graph
 from ..compile.keys import random_key
@@ -30,13 +31,23 @@ _MAX_SHAPES = 3
 _MAX_OPERATORS = 20_000
 
 
+class _Call(NamedTuple):
+    engine: "CompiledEngine"
+    program: Compiled
+    steps: int
+    arguments: tuple[Any, ...]
+
+
 class CompiledEngine:
-    """Raises `CompileError`, with no step lost, on meeting a program that it cannot run."""
+    """Raises `CompileError`, with no step lost, on meeting a program that it cannot run.
+
+    Unless it is `alone`, it leaves its loop to be compiled by `advance_together`.
+    """
 
     name = "compiled"
 
-    def __init__(self, training: Training, *, only_if_faster: bool) -> None:
-        self.training, self.only_if_faster = training, only_if_faster
+    def __init__(self, training: Training, *, only_if_faster: bool, alone: bool) -> None:
+        self.training, self.only_if_faster, self.alone = training, only_if_faster, alone
         values = training.parameters.values
         self.device = next(iter(values.values())).device
         self.optimizer = _ADAM if training.optimizer is None else training.optimizer
@@ -66,13 +77,13 @@ class CompiledEngine:
         else:
             self.programs[""] = self._compile(data, data)
 
+    @property
+    def kind(self) -> Any:
+        """Engines of one kind can `advance_together`."""
+        return self._loop_key(self.programs[""]) if "" in self.programs else self
+
     def advance(self, start: int, rates: np.ndarray) -> np.ndarray:
-        batches, rates = self.training.batches, rates[: self.capacity]
-        rows = batches.rows(len(rates)) if isinstance(batches, Shuffled) else None
-        if not isinstance(batches, Loaded):
-            return self._run(self.programs[""], self.data, start, rates, rows)
-        batch = batches.next()
-        return self._run(self._program_for(batch), self._arrays(batch), start, rates)
+        return advance_together([self], [start], [rates])[0]
 
     def values(self) -> dict[str, Tensor]:
         return dict(zip(self.training.parameters.values, map(to_torch, self.state[0]), strict=True))
@@ -81,14 +92,25 @@ class CompiledEngine:
         with on_device(self.device):
             return [to_jax(tensor.to(self.device)) for tensor in batch.tensors.values()]
 
-    def _run(
+    def _loop_key(self, program: Compiled) -> tuple[Any, ...]:
+        return program.graph, self.optimizer, self.training.particles, self.axes, self.device
+
+    def _next_call(self, start: int, rates: np.ndarray) -> _Call:
+        batches, rates = self.training.batches, rates[: self.capacity]
+        rows = batches.rows(len(rates)) if isinstance(batches, Shuffled) else None
+        if not isinstance(batches, Loaded):
+            return self._call(self.programs[""], self.data, start, rates, rows)
+        batch = batches.next()
+        return self._call(self._program_for(batch), self._arrays(batch), start, rates)
+
+    def _call(
         self,
         program: Compiled,
         data: list[Array],
         start: int,
         rates: np.ndarray,
         rows: np.ndarray | None = None,
-    ) -> np.ndarray:
+    ) -> _Call:
         # A user's optimiser brings its own sign and rate.
         factors = np.ones(self.capacity)
         if self.training.optimizer is None:
@@ -96,12 +118,8 @@ class CompiledEngine:
         positions = np.zeros((self.capacity, self.width), np.int32)
         if rows is not None:
             positions[: len(rows)] = rows
-        loop = _loop(program.graph, self.optimizer, self.training.particles, self.axes, self.device)
-        with on_device(self.device):
-            self.state, history = loop(
-                self.state, data, program.constants, self.key, start, len(rates), factors, positions
-            )
-            return np.asarray(history)[: len(rates)]
+        arguments = data, program.constants, self.key, start, len(rates), factors, positions
+        return _Call(self, program, len(rates), arguments)
 
     def _program_for(self, batch: Data) -> Compiled:
         """A loader's batches may differ in shape, and in what they hold beside tensors."""
@@ -125,8 +143,9 @@ class CompiledEngine:
         def warm_up(program: Compiled) -> None:
             if self.only_if_faster:
                 _require_faster(program.graph, self.device)
-            data = self._arrays(batch) if isinstance(training.batches, Loaded) else self.data
-            self._run(program, data, 0, np.empty(0))
+            if self.alone:
+                data = self._arrays(batch) if isinstance(training.batches, Loaded) else self.data
+                _run([self._call(program, data, 0, np.empty(0))])
 
         return compile_checked(
             lambda *_: training.terms(batch),
@@ -135,6 +154,30 @@ class CompiledEngine:
             parameters,
             warm_up,
         )
+
+
+def advance_together(
+    engines: Sequence[CompiledEngine], starts: Sequence[int], rates: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    """`advance` for engines of one kind, in one program. Each takes its own number of steps."""
+    return _run(list(map(CompiledEngine._next_call, engines, starts, rates)))
+
+
+def _run(calls: Sequence[_Call]) -> list[np.ndarray]:
+    first = calls[0].engine
+    loop = _loop(*first._loop_key(calls[0].program), len(calls) > 1)
+    states, arguments = [call.engine.state for call in calls], [call.arguments for call in calls]
+    with on_device(first.device):
+        if len(calls) == 1:
+            states[0], history = loop(states[0], arguments[0])
+            histories = np.asarray(history)[None]
+        else:
+            stack, take = _stacking(first.device)
+            stacked, history = loop(stack(states), stack(arguments))
+            states, histories = [take(stacked, i) for i in range(len(calls))], np.asarray(history)
+    for call, state in zip(calls, states, strict=True):
+        call.engine.state = state
+    return [history[: call.steps] for call, history in zip(calls, histories, strict=True)]
 
 
 def _require_faster(graph: Graph, device: torch.device) -> None:
@@ -151,7 +194,12 @@ def _initial_state(optimizer: Any) -> Callable[..., Any]:
 
 @lru_cache(CACHE_SIZE)
 def _loop(
-    graph: Graph, optimizer: Any, particles: int, axes: tuple[int, ...], device: torch.device
+    graph: Graph,
+    optimizer: Any,
+    particles: int,
+    axes: tuple[int, ...],
+    device: torch.device,
+    stacked: bool,
 ) -> Callable[..., Any]:
     """The steps as one program. Their number is an argument, so it is compiled once."""
 
@@ -165,16 +213,9 @@ def _loop(
             terms = [term.mean() for term in jax.vmap(particle)(jax.random.split(key, particles))]
         return terms[0], jnp.stack(terms)
 
-    def run(
-        state: Any,
-        data: list[Array],
-        constants: list[Array],
-        key: Array,
-        start: Array,
-        count: Array,
-        factors: Array,
-        rows: Array,
-    ) -> Any:
+    def run(state: Any, arguments: tuple[Any, ...]) -> Any:
+        data, constants, key, start, count, factors, rows = arguments
+
         def step(i: Array, carry: Any) -> Any:
             (values, moments), history = carry
             batch = data
@@ -194,4 +235,22 @@ def _loop(
 
         return jax.lax.fori_loop(0, count, step, (state, jnp.zeros((len(factors), 3))))
 
-    return jit(run, device, donate_argnums=0)
+    def run_stacked(states: Any, arguments: Any) -> Any:
+        # A CPU gains nothing from wider arrays, and in turns a fit that is over costs nothing.
+        width = None if device.type == "cpu" else len(arguments[-1])
+        return jax.lax.map(lambda own: run(*own), (states, arguments), batch_size=width)
+
+    return jit(run_stacked if stacked else run, device, donate_argnums=0)
+
+
+@lru_cache(CACHE_SIZE)
+def _stacking(device: torch.device) -> tuple[Any, Any]:
+    """Apart from the loop, whose compilation they would slow."""
+
+    def stack(trees: list[Any]) -> Any:
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+
+    def take(tree: Any, index: int) -> Any:
+        return jax.tree.map(itemgetter(index), tree)
+
+    return jit(stack, device, CPU_QUICK_HINTS), jit(take, device, CPU_QUICK_HINTS)

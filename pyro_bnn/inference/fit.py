@@ -16,6 +16,7 @@ from ..posterior.base import Posterior
 from ..posterior.diagnostics import Diagnostics
 from ..posterior.variational import GuidePosterior
 from ..runtime import Pacer, progress_bar
+from .eager_engine import EagerEngine
 from .schedule import Schedule, shortest_search
 from .training import Engine, Training
 
@@ -44,6 +45,8 @@ class FitError(FloatingPointError):
 
 
 class Fit:
+    """`run` drives one alone. Any other driver calls `start`, then `accept` while steps are due."""
+
     def __init__(
         self,
         training: Training,
@@ -51,54 +54,101 @@ class Fit:
         lr: float,
         validation: tuple[Any, Any] | None,
         started: float,
-        fall_back: Callable[[CompileError, Values], Engine],
+        wanted_engine: str,
+        reason: str | None,
     ) -> None:
         self.training, self.schedule, self.lr = training, schedule, lr
-        self.validation, self.started, self.fall_back = validation, started, fall_back
+        self.validation, self.started = validation, started
+        self.wanted_engine = wanted_engine
+        self.reason = reason
+        """Why it is not compiled."""
+        self.engine: Engine | None = None
         self.terms = [np.empty((0, 3))]
         self.step = 0
+        self.review = schedule.next_review(0)
         self.scores: dict[int, float] = {}
-        self.engine: Engine
-        self.reason: str | None = None
         self.current = training.parameters.values
         self.good = self.best = 0, self.current
 
-    def start(self, compiled: Callable[[], Engine], reason: str | None) -> None:
+    @property
+    def due(self) -> int:
+        """The steps until the next review; none once the fit is over."""
+        return self.review - self.step
+
+    def start(self, *, alone: bool = True) -> None:
         """Choose the engine: compiled, unless there is a `reason` or one turns up."""
+        self._validate()  # Bad validation data should fail before the fit, not after it.
+        if not self.due:
+            return
         try:
-            if reason is not None:
-                raise CompileError(reason)
-            self.engine = compiled()
+            if self.reason is not None:
+                raise CompileError(self.reason)
+            from .compiled_engine import CompiledEngine  # This imports JAX.
+
+            only_if_faster = self.wanted_engine == "auto"
+            self.engine = CompiledEngine(self.training, only_if_faster=only_if_faster, alone=alone)
         except CompileError as error:
             self._go_eager(error)
 
     def run(self, callback: Callable[[Progress], Any] | None, progress: bool | None) -> Posterior:
-        schedule, pacer = self.schedule, Pacer()
-        self._validate()  # Bad validation data should fail before the fit, not after it.
-        with progress_bar("svi", schedule.steps, progress) as bar:
-            while schedule.steps is None or self.step < schedule.steps:
-                last, review = self.step, schedule.next_review(self.step)
+        self.start()
+        pacer = Pacer()
+        with progress_bar("svi", self.schedule.steps, progress) as bar:
+            while self.due:
+                last, review = self.step, self.review
                 while self.step < review:
                     with pacer:
-                        self._advance(min(pacer.size, review - self.step))
-                    bar.set_postfix(loss=f"{self.terms[-1][:, 0].mean():.6g}", refresh=False)
+                        self.advance(pacer.size)
+                    bar.total = self.schedule.steps
+                    bar.set_postfix(loss=f"{self.terms[-1][-100:, 0].mean():.6g}", refresh=False)
                     bar.update(self.step - bar.n)
-                self.terms = [np.concatenate(self.terms)]
-                losses, score = self.terms[0][:, 0], self._validate()
-                overfitting = score is not None and self.best[0] < self.step // 2
-                schedule.review(losses, shortest=self._shortest_search(), overfitting=overfitting)
-                bar.total = schedule.steps
                 if callback is not None:
-                    loss = float(losses[last:].mean())
+                    loss, score = float(self.terms[0][last:, 0].mean()), self.scores.get(self.step)
                     if callback(Progress(self.step, loss, score, self._posterior(self.current))):
-                        schedule.converged = None
+                        self.schedule.converged = None
                         break
+        return self.result()
+
+    def rates(self, most: int) -> np.ndarray:
+        """The learning rates of up to `most` next steps."""
+        return self.lr * self.schedule.factors(self.step, min(most, self.due))
+
+    def advance(self, most: int) -> None:
+        assert self.engine is not None
+        try:
+            self.accept(self.engine.advance(self.step, self.rates(most)))
+        except CompileError as error:
+            self._go_eager(error)
+        except torch.linalg.LinAlgError:  # Where XLA would give NaN.
+            self.accept(np.full((1, 3), np.nan))
+
+    def accept(self, terms: np.ndarray) -> None:
+        """Take note of steps that the engine has made, and hold the review if it is due."""
+        assert self.engine is not None
+        finite = np.isfinite(terms[:, 0])
+        if finite[0]:
+            self.good = self.step, self.current
+        self.current = self.engine.values()
+        taken = len(terms) if finite.all() else int(finite.argmin())
+        self.terms.append(terms[:taken])
+        self.step += taken
+        if taken < len(terms) or not all(v.sum().isfinite() for v in self.current.values()):
+            self.review = self.step
+            raise self._failure()
+        if not self.due:
+            self.terms = [np.concatenate(self.terms)]
+            overfitting = self._validate() is not None and self.best[0] < self.step // 2
+            losses, shortest = self.terms[0][:, 0], self._shortest_search()
+            self.schedule.review(losses, shortest=shortest, overfitting=overfitting)
+            self.review = self.schedule.next_review(self.step)
+
+    def result(self) -> Posterior:
         return self._posterior(self.best[1] if self.validation else self.current)
 
     def _shortest_search(self) -> int:
         training = self.training
         dataset = training.batches.dataset
-        if self.engine.name != "compiled" or dataset.loader is not None or self.validation:
+        if self.reason is not None or dataset.loader is not None or self.validation:
             return shortest_search(None)
         rows = dataset.description.rows.count / training.batches.scale
         size = sum(value.numel() for value in self.current.values())
@@ -108,26 +158,9 @@ class Fit:
         )
 
     def _go_eager(self, error: CompileError) -> None:
-        self.engine, self.reason = self.fall_back(error, self.current), str(error)
-
-    def _advance(self, count: int) -> None:
-        rates = self.lr * self.schedule.factors(self.step, count)
-        try:
-            terms = self.engine.advance(self.step, rates)
-        except CompileError as error:
-            self._go_eager(error)
-            return
-        except torch.linalg.LinAlgError:  # Where XLA would give NaN.
-            terms = np.full((1, 3), np.nan)
-        finite = np.isfinite(terms[:, 0])
-        if finite[0]:
-            self.good = self.step, self.current
-        self.current = self.engine.values()
-        taken = len(terms) if finite.all() else int(finite.argmin())
-        self.terms.append(terms[:taken])
-        self.step += taken
-        if taken < len(terms) or not all(v.sum().isfinite() for v in self.current.values()):
-            raise self._failure()
+        if self.wanted_engine == "compiled":
+            raise error
+        self.engine, self.reason = EagerEngine(self.training, self.current), str(error)
 
     def _failure(self) -> FitError:
         step, values = self.good
@@ -188,7 +221,7 @@ class Fit:
         diagnostics = Diagnostics(
             method="svi",
             seconds=time.perf_counter() - self.started,
-            engine=self.engine.name,
+            engine=self.engine.name if self.engine else None,
             engine_reason=self.reason,
             steps=self.step,
             converged=False if problem else converged,

@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 
 class Estimate(NamedTuple):
     """A Monte Carlo estimate. `is_bound` says that it estimates an upper bound on the quantity."""
@@ -18,6 +20,20 @@ class Estimate(NamedTuple):
         squares = float(((samples - mean) ** 2).sum())
         stderr = math.sqrt(squares / (count - 1) / count) if count > 1 else math.nan
         return cls(mean, stderr, is_bound)
+
+    @classmethod
+    def of_divergence(cls, log_ratios: Any) -> "Estimate":
+        """KL(p, q), from `log p - log q` at independent draws of p.
+
+        `q / p - 1` has mean zero if q lies within p's support, and adding it cancels the noise to
+        first order. It is left out where the draws deny that mean, or where it does not help.
+        """
+        log_ratios = np.asarray(log_ratios, float)
+        with np.errstate(all="ignore"):
+            control = np.expm1(-log_ratios)
+            plain, zero, controlled = map(cls.of_mean, (log_ratios, control, log_ratios + control))
+        helps = controlled.stderr < plain.stderr / 2
+        return controlled if helps and abs(zero.value) < 4 * zero.stderr else plain
 
     def __float__(self) -> float:
         return self.value

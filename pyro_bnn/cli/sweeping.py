@@ -1,0 +1,53 @@
+"""From the options of `pyro-bnn sweep` to a sweep."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from ..singular import Method, Sweep, sweep
+from ..singular.sweeps.run import SIZES
+from .jobs import load_problem
+from .methods import GUIDES
+
+
+def run_sweep(
+    sources: Sequence[str],
+    methods: Sequence[str],
+    sizes: Sequence[int],
+    seeds: int,
+    steps: int | None,
+    workers: int | None,
+    dask: str | None,
+    out: Path | None,
+) -> Sweep:
+    problems = {source: load_problem(source, 0) for source in sources}
+    chosen = {m: Method(GUIDES[m], steps=steps) if m in GUIDES else Method(m) for m in methods}
+    sizes = sorted(set(sizes or SIZES))
+    with _executor(workers, dask) as executor:
+        try:
+            return sweep(problems, chosen, sizes=sizes, seeds=seeds, executor=executor, folder=out)
+        except (TypeError, ValueError) as error:
+            message = " ".join([*getattr(error, "__notes__", ()), str(error)])
+            raise click.ClickException(message) from error
+
+
+@contextmanager
+def _executor(workers: int | None, dask: str | None) -> Iterator[Executor]:
+    if dask is None:
+        with ThreadPoolExecutor(workers or os.cpu_count()) as pool:
+            yield pool
+        return
+    try:
+        from distributed import Client
+
+        client = Client(dask)
+    except ImportError:
+        raise click.ClickException("--dask needs the extra: pip install '.[dask]'") from None
+    except (OSError, ValueError) as error:
+        raise click.ClickException(f"cannot reach the Dask scheduler: {error}") from None
+    with client:
+        yield client.get_executor()

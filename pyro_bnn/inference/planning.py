@@ -1,0 +1,162 @@
+"""From the arguments of `svi` to a checked fit that is ready to start."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pyro
+import torch
+from pyro.optim import PyroOptim
+from pyro.poutine.guide import GuideMessenger
+
+from ..guides import Guide
+from ..model.dataset import Dataset, load_dataset, split_pair
+from ..model.parameters import Parameters
+from ..model.sites import Message
+from ..model.snapshot import snapshot
+from ..objectives.elbo import run_guide
+from ..posterior.base import Posterior
+from ..posterior.variational import GuidePosterior
+from ..runtime import derive_seed, require_count, require_positive, resolve_seed
+from .batches import make_batches
+from .fit import Fit
+from .schedule import Schedule, default_lr
+from .training import Training, is_optax
+
+
+def plan_fit(
+    model: Callable[..., Any],
+    guide: Callable[..., Any],
+    x: Any,
+    y: Any,
+    *,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    particles: int | None = None,
+    lr: float | None = None,
+    optimizer: Any = None,
+    loss: Any = None,
+    validation: Any = None,
+    init: Posterior | None = None,
+    engine: str = "auto",
+    seed: int | None = None,
+) -> Fit:
+    started, seed = time.perf_counter(), resolve_seed(seed)
+    steps = None if steps is None else require_count("steps", steps)
+    optimizer = _with_rate(optimizer, lr)
+    if engine not in ("auto", "compiled", "eager"):
+        raise ValueError(f"engine must be 'auto', 'compiled' or 'eager', not {engine!r}")
+    if isinstance(guide, type) or not callable(guide):
+        raise TypeError(
+            f"guide must be an instance, such as guides.MeanField(model), not {guide!r}"
+        )
+    if loss is not None and particles is not None:
+        raise TypeError("a Pyro loss has its own num_particles, so particles must be left out")
+    ours = guide if isinstance(guide, Guide) else None
+    particles = None if particles is None else require_count("particles", particles)
+    held_out = None if validation is None else split_pair("validation", validation)
+
+    model, guide = snapshot(model, guide)
+    if isinstance(guide, Guide):
+        model = guide.adapt(model)
+    dataset, parameters = load_dataset(model, x, y, Parameters(), derive_seed(seed, 0))
+    dataset.description.require_targets()
+    batches = make_batches(dataset, batch_size, derive_seed(seed, 1))
+    if ours and ours.needs_all_rows and (batches.scale != 1 or dataset.loader is not None):
+        raise ValueError(f"{type(guide).__name__} needs all rows at each step, in memory")
+    parameters, drawn = _set_up(guide, dataset, parameters, init, derive_seed(seed, 2))
+    enumerating = isinstance(loss, pyro.infer.TraceEnum_ELBO)
+    dataset.description.require_covered_by(drawn, enumerating=enumerating)
+    if not (parameters.values or ours):
+        raise ValueError("neither the guide nor the model has a parameter to learn")
+    particles = particles or (guide.particles if isinstance(guide, Guide) else 1)
+    stuck = [n for n, msg in drawn.items() if not (msg["is_observed"] or msg["fn"].has_rsample)]
+    reason = _why_eager(engine, optimizer, loss, stuck)
+    if stuck and loss is None:
+        loss = pyro.infer.Trace_ELBO(num_particles=particles)
+    if loss is not None and isinstance(guide, GuideMessenger) and batches.scale != 1:
+        raise ValueError("a messenger guide under a Pyro loss cannot be fitted in minibatches")
+    training = Training(
+        guide, parameters, batches, particles, optimizer, loss, derive_seed(seed, 3)
+    )
+
+    size = sum(value.numel() for value in parameters.values.values())
+    schedule = Schedule(steps, tolerance=0.05 + 1e-3 * dataset.description.rows.count)
+    if not size:
+        schedule = Schedule(0, tolerance=0, converged=True)
+    lr = lr or (guide.lr if isinstance(guide, Guide) else None) or default_lr(max(size, 1))
+    return Fit(training, schedule, lr, held_out, started, engine, reason)
+
+
+def _with_rate(optimizer: Any, lr: float | None) -> Any:
+    if lr is not None:
+        require_positive("lr", lr)
+    if isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(
+            "svi trains a copy of the guide, so it needs a function that makes the optimiser, such "
+            "as lambda params: torch.optim.Adam(params, lr=0.01)"
+        )
+    if optimizer is None or lr is None:
+        return optimizer
+    if is_optax(optimizer) or isinstance(optimizer, PyroOptim):
+        raise TypeError("this optimizer has its own learning rate, so lr must be left out")
+    return partial(optimizer, lr=lr)
+
+
+def _why_eager(engine: str, optimizer: Any, loss: Any, stuck: list[str]) -> str | None:
+    if engine == "eager":
+        return "it was asked for"
+    if loss is not None:
+        return "the loss is Pyro's"
+    if stuck:
+        return f"the guide's site {stuck[0]!r} has no rsample, so it needs Pyro's estimator"
+    if optimizer is not None and not is_optax(optimizer):
+        return "the optimizer is torch's or Pyro's"
+    return None
+
+
+def _set_up(
+    guide: Callable[..., Any],
+    dataset: Dataset,
+    parameters: Parameters,
+    init: Posterior | None,
+    seed: int,
+) -> tuple[Parameters, dict[str, Message]]:
+    """The guide's parameters at the start, beside the model's, and one run of the guide."""
+    description = dataset.description
+    drawn: dict[str, Message] = {}
+    reads_rows = isinstance(guide, Guide) and guide.needs_all_rows
+
+    def first_run() -> None:
+        if isinstance(guide, Guide):
+            guide.prepare(description)
+        with torch.enable_grad():
+            drawn.update(run_guide(guide, dataset.data if reads_rows else description.sample))
+
+    parameters = parameters.extended(first_run, seed)
+    return (parameters if init is None else _warm(guide, parameters, init, seed)), drawn
+
+
+def _warm(guide: Any, parameters: Parameters, init: Posterior, seed: int) -> Parameters:
+    if not isinstance(init, Posterior):
+        raise TypeError(f"init must be a Posterior, not {type(init).__name__}")
+    earlier = init.parameters.values if isinstance(init, GuidePosterior) else {}
+    shared = {name: earlier[name] for name in parameters.values if name in earlier}
+    for name, value in shared.items():
+        if value.shape != parameters.values[name].shape:
+            raise ValueError(
+                f"init has the parameter {name!r} in shape {tuple(value.shape)}, but this fit "
+                f"needs {tuple(parameters.values[name].shape)}"
+            )
+    if len(shared) < len(parameters.values):
+        if not isinstance(guide, Guide):
+            missing = next(name for name in parameters.values if name not in shared)
+            raise ValueError(f"init is the fit of another guide: it has no parameter {missing!r}")
+        # One draw, since the mean over a network's symmetric modes is no network at all.
+        draw = {name: value[0] for name, value in init.sample(1, seed=seed).items()}
+        with parameters.active():
+            guide.start_at(draw)
+    values = {name: value.to(parameters.values[name], copy=True) for name, value in shared.items()}
+    return replace(parameters, values=parameters.values | values)

@@ -1,0 +1,89 @@
+"""Run batches here, or on any `concurrent.futures.Executor`."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, as_completed
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from .cells import Batch, Cell
+
+_IMPORTED_IN = os.getpid()
+_RUN_PICKLED = """
+import pathlib, pickle, sys
+pathlib.Path(sys.argv[1]).write_bytes(pickle.dumps(pickle.load(sys.stdin.buffer)()))
+"""
+
+
+def run_batches(
+    batches: Sequence[Batch], executor: Executor | None
+) -> Iterator[tuple[int, list[Cell]]]:
+    """Each batch's position and cells, as it ends. An error waits for those under way."""
+    with _without_verdicts():
+        if executor is None:
+            yield from enumerate(batch.run() for batch in batches)
+            return
+        futures = {executor.submit(_Task(batch)): index for index, batch in enumerate(batches)}
+        errors = []
+        try:
+            for future in as_completed(futures):
+                if future.exception() is None:
+                    yield futures[future], future.result()
+                else:
+                    errors.append(future.exception())
+        finally:
+            for future in futures:
+                future.cancel()
+        if errors:
+            raise errors[0]  # type: ignore[misc]
+
+
+@contextmanager
+def _without_verdicts() -> Iterator[None]:
+    """The table holds them."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*NOT CONVERGED")
+        yield
+
+
+class _Task:
+    """A thread calls it as it is. For another process it travels with its closures and lambdas."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+
+    def __call__(self) -> list[Cell]:
+        return self.batch.run()
+
+    def __reduce__(self) -> Any:
+        return _Travelled, (cloudpickle.dumps((self.batch, torch.get_default_dtype())),)
+
+
+class _Travelled:
+    def __init__(self, payload: bytes) -> None:
+        self.payload = payload
+
+    def __call__(self) -> list[Cell]:
+        if os.getpid() != _IMPORTED_IN:
+            return self._in_a_new_process()
+        batch, dtype = cloudpickle.loads(self.payload)
+        torch.set_default_dtype(dtype)
+        with _without_verdicts():
+            return batch.run()
+
+    def _in_a_new_process(self) -> list[Cell]:
+        """A forked worker lacks the threads of JAX and torch, and would wait on them for ever."""
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "cells"
+            command = [sys.executable, "-c", _RUN_PICKLED, str(path)]
+            subprocess.run(command, input=cloudpickle.dumps(self), env=env, check=True)
+            return cloudpickle.loads(path.read_bytes())
