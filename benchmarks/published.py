@@ -26,6 +26,10 @@ GUIDES = {
     "collapsed": bnn.guides.Collapsed,
 }
 TEST_ROWS = 5000
+LINE = (
+    "  {method:11} VFE {vfe:8.2f} ± {vfe_se:.2f}  error {error:7.5f} ± {error_se:.5f}  "
+    "{steps} steps{converged} in {fit_seconds:.0f} s, scored in {score_seconds:.0f} s"
+)
 
 
 class Setting:
@@ -96,13 +100,7 @@ def main():
         )
         setting = Setting(folder, row.problem, row.hidden)
         for method in options.method or GUIDES:
-            print(
-                "  {method:11} VFE {vfe:8.2f} ± {vfe_se:.2f}  error {error:7.5f} ± {error_se:.5f}  "
-                "{steps} steps{converged} in {fit_seconds:.0f} s, scored in {score_seconds:.0f} s".format(
-                    method=method, **setting.score(method)
-                ),
-                flush=True,
-            )
+            print(LINE.format(method=method, **setting.score(method)), flush=True)
 
 
 if __name__ == "__main__":

@@ -28,8 +28,6 @@ from .log_joint import LogJoint
 RUNS = 16
 LEAPFROGS = 10
 PILOT = 500
-TARGET_VARIANCE = 0.1
-"""Of the runs' log weights, which makes an error of about 0.08 nat."""
 _TARGET_ACCEPTANCE = 0.7
 _MAX_TEMPERATURES_A_CALL = 256
 
@@ -68,13 +66,13 @@ class Annealer:
         self.coldest = 1 / max(np.ptp(finite), 1.0)
 
     def log_weights(
-        self, temperatures: int | None, most: int, seed: int, progress: bool | None
+        self, temperatures: int | None, error: float, most: int, seed: int, progress: bool | None
     ) -> np.ndarray:
-        """One for each run. Without `temperatures`, as many as the pilot asks for, up to `most`."""
+        """One for each run. Without `temperatures`, as many as `error` needs, up to `most`."""
         weights, log_steps = self._run(self.draws[-RUNS:], PILOT, None, derive_seed(seed, 0), False)
         if temperatures is None:
             variance = np.var(weights[np.isfinite(weights)])
-            wanted = np.nan_to_num(PILOT * variance / TARGET_VARIANCE, nan=most)
+            wanted = np.nan_to_num(PILOT * variance / (RUNS * error**2), nan=most)
             temperatures = int(max(min(wanted, most), 2 * PILOT))
         window = np.ones(11)
         smooth = np.convolve(log_steps, window, "same") / np.convolve(log_steps**0, window, "same")
@@ -114,7 +112,8 @@ def _programs(graph: Graph, device: torch.device) -> tuple[Any, Any]:
         """The next point, the log likelihood of the present one, and the chance of moving."""
         slope = jax.value_and_grad(lambda z: tempered(z, beta, constants), has_aux=True)
         first, second, third = jax.random.split(key, 3)
-        step = step * jax.random.uniform(first, minval=0.5, maxval=1.5)
+        # The few very short steps free a run from a valley that is narrower than the others'.
+        step = step * (1.5 * jnp.sqrt(jax.random.uniform(first)))
         momentum = jax.random.normal(second, flat.shape)
 
         def leapfrog(_: Array, state: Any) -> Any:

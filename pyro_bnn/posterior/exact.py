@@ -57,8 +57,10 @@ class ExactPosterior(DrawsPosterior):
             annealer = Annealer(joint, data, self._parameters, prior, spread)
         except CompileError as error:
             raise ValueError(f"annealing needs a model that compiles, but {error}") from None
-        most = min(_MAX_TEMPERATURES, int(_MAX_WORK / (description.size * description.rows.count)))
-        return from_log_weights(torch.from_numpy(annealer.log_weights(draws, most, seed, progress)))
+        work = description.size * description.rows.count
+        most, error = min(_MAX_TEMPERATURES, int(_MAX_WORK / work)), 0.03 if work <= 1e4 else 0.08
+        weights = annealer.log_weights(draws, error, most, seed, progress)
+        return from_log_weights(torch.from_numpy(weights))
 
 
 def from_log_weights(weights: Tensor) -> Estimate:
@@ -70,6 +72,9 @@ def from_log_weights(weights: Tensor) -> Estimate:
     count, finite = len(weights), weights[weights.isfinite()]
     if len(finite) < 3:
         raise ValueError("annealing failed: almost every run met a likelihood of zero")
+    # A run that falls far behind all others weighs nothing, and says nothing of their spread.
+    middle = finite.median()
+    finite = finite[finite >= middle - 10 * (finite - middle).abs().median()]
     value = np.log(count) - float(weights.logsumexp(0))
     left_out = weights.expand(count, -1).masked_fill(torch.eye(count, dtype=torch.bool), -np.inf)
     jackknife = float(left_out.logsumexp(1).std(correction=0)) * np.sqrt(count - 1)

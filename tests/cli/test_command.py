@@ -90,3 +90,14 @@ main(["compare", "--help"], standalone_mode=False)
 print("torch" in sys.modules)
 """
     assert run_python(code).split()[-1] == "False"
+
+
+def test_a_sweep_writes_its_coefficients_and_resumes(tmp_path):
+    options = "--size 50 --size 400 --seeds 2 --steps 300 --method mean-field --out"
+    command = ["sweep", "two_weight_regular", *options.split(), str(tmp_path)]
+    first, second = (CliRunner().invoke(main, command, catch_exceptions=False) for _ in range(2))
+    assert first.stdout == second.stdout
+    assert len(list((tmp_path / "cells").iterdir())) == 4
+    (row,) = pd.read_csv(tmp_path / "coefficients.csv").itertuples()
+    assert row.lambda_vfe_low < row.rlct < row.lambda_vfe_high
+    assert "neither a file nor" in CliRunner().invoke(main, ["sweep", "tan"]).output

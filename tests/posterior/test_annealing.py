@@ -52,3 +52,15 @@ def test_the_error_covers_the_truth_and_wide_runs_give_only_a_bound():
         estimates = [from_log_weights(w) for w in spread * torch.randn(300, 16) - spread**2 / 2]
         assert sum(abs(e.value) < 2 * e.stderr for e in estimates) > 0.85 * 300
     assert from_log_weights(6 * torch.randn(16)).is_bound
+    with_a_straggler = from_log_weights(torch.cat([0.2 * torch.randn(15), torch.tensor([-20.0])]))
+    assert not with_a_straggler.is_bound
+    assert with_a_straggler.stderr < 0.2
+
+
+@pytest.mark.parametrize("truth", [{}, {"a": 1.0, "b": 2.0}], ids=["singular", "two modes"])
+@pytest.mark.filterwarnings("ignore:.*NOT CONVERGED")
+def test_the_two_weight_model_has_its_free_energy_by_quadrature(truth):
+    problem = bnn.singular.two_weight(**truth)
+    x, y = problem.data(500, seed=0)
+    estimate = bnn.nuts(problem.model, x, y, **SHORT).free_energy(seed=0)
+    assert estimate.value == pytest.approx(bnn.singular.two_weight_free_energy(x, y), abs=0.1)
