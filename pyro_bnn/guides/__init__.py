@@ -4,6 +4,8 @@ from .base import Guide
 from .collapsed import Collapsed
 from .flow import Flow
 from .full_covariance import FullCovariance
+from .implicit import Implicit
 from .mean_field import MeanField
+from .tilted import Tilted
 
-__all__ = ["Collapsed", "Flow", "FullCovariance", "Guide", "MeanField"]
+__all__ = ["Collapsed", "Flow", "FullCovariance", "Guide", "Implicit", "MeanField", "Tilted"]

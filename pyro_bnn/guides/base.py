@@ -28,8 +28,12 @@ class Guide(nn.Module, ABC):
 
     particles = 1
     """How many draws a step `svi` takes by default."""
+    tempering = 0
+    """The steps over which a new fit brings the likelihood in, so that it follows several modes."""
     needs_all_rows = False
     """Whether `draw` reads the data, and so cannot be trained in minibatches."""
+    trains_on_bound = True
+    """Whether the loss of a training step estimates the free energy that the posterior reports."""
 
     def __init__(self, model: Callable[..., Any]) -> None:
         super().__init__()
@@ -65,7 +69,7 @@ class Guide(nn.Module, ABC):
         raise NotImplementedError(f"{type(self).__name__} starts only from a fit of its own kind")
 
     def training_context(self, drawn: Mapping[str, Message]) -> AbstractContextManager[Any]:
-        """What the model runs under in a training step. It must keep the ELBO's expectation."""
+        """What the model runs under in a training step, given the guide's sites."""
         return nullcontext()
 
     def prepare(self, description: Description) -> None:
@@ -101,10 +105,10 @@ class Guide(nn.Module, ABC):
         with _InPlates(site.plates):
             return pyro.sample(name, distribution)
 
-    def sample_auxiliary(self, label: str, distribution: Any) -> Tensor:
+    def sample_auxiliary(self, label: str, distribution: Any, **infer: Any) -> Tensor:
         """Sample a site that the model lacks. Its log density counts towards the guide's."""
         name = f"_{type(self).__name__}_{label}"
-        return pyro.sample(name, distribution, infer={"is_auxiliary": True})
+        return pyro.sample(name, distribution, infer={"is_auxiliary": True, **infer})
 
     def emit(self, name: str, unconstrained: Tensor) -> Tensor:
         """Give a site the value that `unconstrained`, made from auxiliary draws, maps to."""

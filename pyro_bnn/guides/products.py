@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-_MATMULS = {torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__}
+MATMULS = {torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__}
 
 
 class Product(NamedTuple):
@@ -21,7 +21,7 @@ class Product(NamedTuple):
 
 def as_product(func: Any, args: Any) -> Product | None:
     linear = func is torch.nn.functional.linear
-    if (linear or func in _MATMULS) and len(args) > 1 and args[0].dim() == 2 >= args[1].dim():
+    if (linear or func in MATMULS) and len(args) > 1 and args[0].dim() == 2 >= args[1].dim():
         return Product(args[0], args[1], linear)
     return None
 

@@ -112,9 +112,10 @@ class CompiledEngine:
         rows: np.ndarray | None = None,
     ) -> _Call:
         # A user's optimiser brings its own sign and rate.
-        factors = np.ones(self.capacity)
+        factors = np.ones((self.capacity, 2))
+        factors[: len(rates), 1] = rates[:, 1]
         if self.training.optimizer is None:
-            factors[: len(rates)] = -rates
+            factors[: len(rates), 0] = -rates[:, 0]
         positions = np.zeros((self.capacity, self.width), np.int32)
         if rows is not None:
             positions[: len(rows)] = rows
@@ -145,7 +146,7 @@ class CompiledEngine:
                 _require_faster(program.graph, self.device)
             if self.alone:
                 data = self._arrays(batch) if isinstance(training.batches, Loaded) else self.data
-                _run([self._call(program, data, 0, np.empty(0))])
+                _run([self._call(program, data, 0, np.empty((0, 2)))])
 
         return compile_checked(
             lambda *_: training.terms(batch),
@@ -204,14 +205,18 @@ def _loop(
     """The steps as one program. Their number is an argument, so it is compiled once."""
 
     def objective(
-        values: Sequence[Array], batch: Sequence[Array], constants: list[Array], key: Array
+        values: Sequence[Array],
+        batch: Sequence[Array],
+        constants: list[Array],
+        key: Array,
+        weight: Array,
     ) -> tuple[Array, Array]:
         particle = partial(evaluate, graph, [*values, *batch], constants)
         if particles == 1:
             terms = particle(key)
         else:
             terms = [term.mean() for term in jax.vmap(particle)(jax.random.split(key, particles))]
-        return terms[0], jnp.stack(terms)
+        return weight.astype(terms[1].dtype) * terms[1] + terms[2], jnp.stack(terms)
 
     def run(state: Any, arguments: tuple[Any, ...]) -> Any:
         data, constants, key, start, count, factors, rows = arguments
@@ -224,11 +229,11 @@ def _loop(
                     jnp.take(x, rows[i], a, mode="clip") for x, a in zip(data, axes, strict=True)
                 ]
             gradients, terms = jax.grad(objective, has_aux=True)(
-                values, batch, constants, jax.random.fold_in(key, start + i)
+                values, batch, constants, jax.random.fold_in(key, start + i), factors[i, 1]
             )
             updates, moments = optimizer.update(gradients, moments, values)
             values = [
-                value + factors[i].astype(value.dtype) * update.astype(value.dtype)
+                value + factors[i, 0].astype(value.dtype) * update.astype(value.dtype)
                 for value, update in zip(values, updates, strict=True)
             ]
             return (values, moments), history.at[i].set(terms.astype(history.dtype))

@@ -33,13 +33,14 @@ class EagerEngine:
 
     def advance(self, start: int, rates: np.ndarray) -> np.ndarray:
         history = []
-        for step, rate in enumerate(rates, start):
+        for step, (rate, weight) in enumerate(rates, start):
             batch = self.training.batches.next()
             seed = derive_seed(self.training.seed, step)
             with self.parameters.running(seed), torch.enable_grad():
                 terms = self._terms(batch, seed)
+                loss = terms[0] if weight == 1 else weight * terms[1] + terms[2]
                 gradients = torch.autograd.grad(
-                    terms[0], self.parameters.learned, materialize_grads=True
+                    loss, self.parameters.learned, materialize_grads=True
                 )
             for leaf, gradient in zip(self.leaves.values(), gradients, strict=True):
                 leaf.grad = gradient.to_dense().contiguous()

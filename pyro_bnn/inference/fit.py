@@ -110,8 +110,10 @@ class Fit:
         return self.result()
 
     def rates(self, most: int) -> np.ndarray:
-        """The learning rates of up to `most` next steps."""
-        return self.lr * self.schedule.factors(self.step, min(most, self.due))
+        """The learning rate and the likelihood's weight, for each of up to `most` next steps."""
+        span = self.step, min(most, self.due)
+        schedule = self.schedule
+        return np.stack([self.lr * schedule.factors(*span), schedule.likelihood_weights(*span)], 1)
 
     def advance(self, most: int) -> None:
         assert self.engine is not None

@@ -83,7 +83,10 @@ def plan_fit(
     )
 
     size = sum(value.numel() for value in parameters.values.values())
-    schedule = Schedule(steps, tolerance=0.05 + 1e-3 * dataset.description.rows.count)
+    rows = dataset.description.rows.count
+    is_new = ours and not ours.sites and init is None and loss is None
+    tempering = guide.tempering if is_new and isinstance(guide, Guide) else 0
+    schedule = Schedule(steps, 0.05 + 1e-3 * rows, tempering, coldest=1 / (rows + 1))
     if not size:
         schedule = Schedule(0, tolerance=0, converged=True)
     lr = lr or (guide.lr if isinstance(guide, Guide) else None) or default_lr(max(size, 1))

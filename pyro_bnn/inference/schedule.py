@@ -29,12 +29,20 @@ class Schedule:
 
     steps: int | None
     tolerance: float
+    tempering: int = 0
+    """The first steps, over which the likelihood's weight rises from `coldest` to one."""
+    coldest: float = 1.0
     converged: bool | None = None
     search_end: int | None = None
 
     def __post_init__(self) -> None:
         if self.steps is not None:
             self.search_end = self.steps // 2
+            self.tempering = min(self.tempering, self.search_end // 2)
+
+    def likelihood_weights(self, start: int, count: int) -> np.ndarray:
+        left = np.maximum(self.tempering - np.arange(start, start + count), 0)
+        return self.coldest ** (left / max(self.tempering, 1))
 
     def factors(self, start: int, count: int) -> np.ndarray:
         """What the learning rate is multiplied by, from step `start` on."""
@@ -55,7 +63,7 @@ class Schedule:
     def review(self, losses: np.ndarray, *, shortest: int, overfitting: bool) -> None:
         """End the search if `losses`, one for each step so far, have levelled off."""
         step = len(losses)
-        if self.steps is not None or step < shortest:
+        if self.steps is not None or step < max(shortest, 2 * self.tempering):
             return
         quarter = step // 4
         gain = losses[-2 * quarter : -quarter].mean() - losses[-quarter:].mean()

@@ -40,8 +40,9 @@ class Engine(Protocol):
     name: str
 
     def advance(self, start: int, rates: np.ndarray) -> np.ndarray:
-        """Step once for each rate, from step `start`; a row of loss, fit and KL for each step.
+        """Step from `start`, once for each row of a learning rate and a weight of the likelihood.
 
+        It returns a row of loss, fit and KL for each step, with the likelihood at full weight.
         It may take fewer steps, though at least one.
         """
 

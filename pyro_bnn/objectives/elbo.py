@@ -73,7 +73,8 @@ def elbo_terms(
     for name, msg in drawn.items():
         if is_deterministic(msg) or (training and name in replaced):
             continue
-        log_q = total_log_prob(msg)
+        # Where training only approximates a log density, a site may offer a bound in its place.
+        log_q = total_log_prob(msg) if training else msg["infer"].get("bound", total_log_prob)(msg)
         parts["sampled_kl"].append(log_q)
         if name not in replaced:
             parts["kl"].append(log_q)

@@ -1,0 +1,184 @@
+"""Weights drawn from prior times guide, so that a prior acts in the forward pass."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ..distributions.tools import is_real, unwrap
+from ..model.description import Description
+from ..model.sites import Message, run
+from ..runtime import require_positive
+from .factorised import key
+from .layers import Layer, Layers
+from .mean_field import MeanField
+
+
+def second_moment_rule(layer: Layer, loc: Tensor, variance: Tensor, depth: int) -> Tensor:
+    """It caps a unit's variance at what its means leave of 2, and keeps a little at all times."""
+    moment = layer.by_unit(loc.square())
+    room = torch.maximum(2 - moment, 0.2 * moment / depth)
+    return (1 / room - 1 / variance).relu()
+
+
+def published_rule(layer: Layer, loc: Tensor, variance: Tensor, depth: int) -> Tensor:
+    room = (2 - (1 - 1 / math.pi) * layer.by_unit(loc).square()).abs().clamp(min=1e-4)
+    return (1 / room - 1 / variance).abs()
+
+
+RULES = {"second_moment": second_moment_rule, "published": published_rule}
+"""From a layer's means and each unit's summed variance to the prior's precision over the fan-in."""
+
+# Where a rule leaves a unit alone and no other prior acts, it is scored as if under this one.
+_FLAT = 1e-2
+
+
+class Tilted(MeanField):
+    """A mean-field guide times a normal prior (McGregor et al., 2019).
+
+    The self-stabilising prior follows the guide's means, and sets each unit's variance so that the
+    signal of a ReLU network keeps its size from layer to layer. It acts on linear and convolutional
+    layers with their biases; all other sites are as under `MeanField`.
+
+    Training scores the draws against the tilting prior, which gives no bound for the model. The
+    posterior's `free_energy()` scores them against the model's own prior.
+
+    Args:
+        model: The model to fit.
+        tilt: The self-stabilising rule, `"second_moment"` or `"published"`; a fixed prior, as a
+            `Normal` or its standard deviation; or None for the model's prior alone.
+        combined: Whether the model's prior multiplies `tilt`. A prior that follows the guide does
+            not regularise.
+        init_scale: Each weight's standard deviation at the start, before it is tilted.
+        options: As for `MeanField`.
+    """
+
+    trains_on_bound = False
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        tilt: Any = "second_moment",
+        combined: bool = True,
+        init_scale: float | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, init_scale=init_scale, **options)
+        self.rule, self.fixed = None, None
+        if isinstance(tilt, Real):
+            require_positive("tilt", tilt)
+            self.fixed = 0.0, float(tilt)
+        elif isinstance(tilt, torch.distributions.Normal) and tilt.batch_shape.numel() == 1:
+            self.fixed = float(tilt.loc), float(tilt.scale)
+        elif isinstance(tilt, str) and tilt in RULES:
+            self.rule = tilt
+        elif tilt is not None:
+            raise ValueError(
+                f"tilt must be one of {list(RULES)}, a number, a scalar Normal or None, not {tilt!r}"
+            )
+        elif not combined:
+            raise ValueError("with tilt=None and combined=False there is no prior at all")
+        self.combined = combined
+
+    def setup(self, description: Description) -> None:
+        super().setup(description)
+        values = {name: site.typical for name, site in self.sites.items()}
+        real = {name: v for name, v in values.items() if is_real(self.sites[name].support)}
+        with torch.no_grad(), pyro.poutine.block(), Layers(real) as found:
+            sites = run(description.model, description.sample, values)
+        self.depth = len(found.layers)
+        self.layers = {
+            name: layer
+            for layer in found.layers.values()
+            for name in filter(None, (layer.weight, layer.bias))
+        }
+        """The layer of each tilted site."""
+        for name in self.layers:
+            prior = unwrap(sites[name]["fn"])[0]
+            precision = values[name].new_full((), self.fixed[1] ** -2 if self.fixed else 0.0)
+            if self.combined and isinstance(prior, torch.distributions.Normal):
+                uniform = bool(prior.scale.min() == prior.scale.max())
+                precision = precision + (prior.scale.min() if uniform else prior.scale) ** -2
+            self.register_buffer(key("precision", name), precision)
+
+    def scale(self, name: str) -> Tensor:
+        """A site's standard deviation, once it is tilted."""
+        return self._tilted(name, {})[0]
+
+    def draw(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        values, known = {}, {}  # type: ignore[var-annotated]
+        for name in self.sites:
+            scale, pull = self._tilted(name, known)
+            if name not in self.layers:
+                values[name] = self.draw_normal(name, self.loc(name), scale)
+                continue
+            with pyro.poutine.infer_config(config_fn=lambda _, pull=pull: {"tilt": pull}):
+                values[name] = self.draw_normal(name, self.loc(name), scale)
+        return values
+
+    @contextmanager
+    def training_context(self, drawn: Mapping[str, Message]) -> Iterator[None]:  # type: ignore[override]
+        with super().training_context(drawn), _TiltingPriors(self, drawn):
+            yield
+
+    def loss(self, model: Callable[..., Any], guide: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """The training loss, for stock Pyro: `SVI(model, guide, optimizer, guide.loss)`."""
+        drawn = pyro.poutine.trace(guide).get_trace(*args, **kwargs)
+        with pyro.poutine.trace() as scored, pyro.poutine.replay(trace=drawn):
+            _TiltingPriors(self, drawn.nodes)(model)(*args, **kwargs)
+        return drawn.log_prob_sum() - scored.trace.log_prob_sum()
+
+    def _precision(self, name: str) -> Tensor:
+        """Of the guide times the priors that stay fixed."""
+        own = (-2 * getattr(self, key("log_scale", name))).exp()
+        return own + getattr(self, key("precision", name))
+
+    def _tilted(self, name: str, known: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        """The site's scale, and the stabilising prior's precision."""
+        if name not in self.layers:
+            return super().scale(name), None
+        if self.rule is None:
+            return self._precision(name).rsqrt(), None
+        layer = self.layers[name]
+        if layer.weight not in known:
+            loc = self.loc(layer.weight)
+            variance = layer.by_unit(1 / self._precision(layer.weight))
+            fan_in = loc.numel() // variance.numel()
+            known[layer.weight] = fan_in * RULES[self.rule](layer, loc, variance, self.depth)
+        pull = known[layer.weight]
+        pull = pull if name == layer.weight else pull.reshape(self.loc(name).shape)
+        return (self._precision(name) + pull).rsqrt(), pull
+
+
+class _TiltingPriors(pyro.poutine.messenger.Messenger):
+    """Puts the tilting prior in the place of the model's, or multiplies the two."""
+
+    def __init__(self, guide: Tilted, drawn: Mapping[str, Message]) -> None:
+        super().__init__()
+        self.guide, self.drawn = guide, drawn
+
+    def _pyro_sample(self, msg: Message) -> None:
+        guide, name = self.guide, msg["name"]
+        if name not in guide.layers or (guide.rule is None and guide.fixed is None):
+            return
+        loc, own = guide.loc(name), unwrap(msg["fn"])[0]
+        if guide.combined and not isinstance(own, torch.distributions.Normal):
+            return  # Only normal priors multiply in closed form.
+        if guide.fixed is None:
+            centre, precision = loc, self.drawn[name]["infer"]["tilt"]
+        else:
+            centre, precision = loc.new_full((), guide.fixed[0]), guide.fixed[1] ** -2
+        if guide.combined:
+            total = precision + own.scale**-2
+            centre, precision = (precision * centre + own.loc / own.scale**2) / total, total
+        elif guide.fixed is None:
+            precision = precision + _FLAT
+        prior = dist.Normal(centre, precision**-0.5).expand(msg["fn"].shape())
+        msg["fn"] = prior.to_event(msg["fn"].event_dim)
