@@ -2,8 +2,9 @@
 
 from .base import Guide
 from .collapsed import Collapsed
+from .dropout import Dropout
 from .flow import Flow
 from .full_covariance import FullCovariance
 from .mean_field import MeanField
 
-__all__ = ["Collapsed", "Flow", "FullCovariance", "Guide", "MeanField"]
+__all__ = ["Collapsed", "Dropout", "Flow", "FullCovariance", "Guide", "MeanField"]

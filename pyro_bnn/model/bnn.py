@@ -4,7 +4,9 @@ import copy
 import difflib
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -17,6 +19,8 @@ from torch import Tensor, nn
 from .likelihoods import Likelihood
 from .priors import Fixed, Normal, Prior, Weight
 from .snapshot import snapshot
+
+_STAND_IN: ContextVar[tuple["BNN", nn.Module] | None] = ContextVar("stand_in", default=None)
 
 
 class BNN:
@@ -47,8 +51,10 @@ class BNN:
         self._priors = _assign_priors(self._net, prior)
         self._fan_ins = {name: _fan_in(self._net, name) for name in self._weights}
         self._net.requires_grad_(False)
-        for layer in self._net.modules():
+        self._recurrent_dropout: dict[str, float] = {}
+        for name, layer in self._net.named_modules():
             if isinstance(layer, nn.RNNBase):  # cuDNN differentiates these only in training mode.
+                self._recurrent_dropout[name] = layer.dropout
                 layer.training, layer.dropout = True, 0.0
 
     @property
@@ -58,6 +64,15 @@ class BNN:
     @property
     def device(self) -> torch.device:
         return next(iter(self._weights.values())).device
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return copy.copy(self._likelihood)
+
+    @property
+    def weight_names(self) -> list[str]:
+        """The sites that are tensors of the network."""
+        return list(self._weights)
 
     @property
     def takes_floats(self) -> bool:
@@ -70,9 +85,31 @@ class BNN:
     def __call__(self, x: Any, y: Tensor | None = None) -> Tensor:
         """Draw the weights and observe `y`. A tuple or dict `x` holds the network's arguments."""
         args, kwargs = _as_arguments(x)
+        owner, net = _STAND_IN.get() or (self, self._net)
+        net = net if owner is self else self._net
+        output = torch.func.functional_call(net, self.draw_weights(), args, kwargs)
+        return self._likelihood(output, y)
+
+    def draw_weights(self) -> dict[str, Tensor]:
+        """The part of the model that needs no data: the weights, and any sites of their priors."""
         layer_latents: dict[str, Tensor] = {}
-        weights = {name: self._draw(name, layer_latents) for name in self._weights}
-        return self._likelihood(torch.func.functional_call(self._net, weights, args, kwargs), y)
+        return {name: self._draw(name, layer_latents) for name in self._weights}
+
+    def copy_network(self) -> nn.Module:
+        """The network, sharing our weights, with its recurrent layers' own dropout."""
+        (net,) = snapshot(self._net, sharing=self._net.parameters())
+        for name, p in self._recurrent_dropout.items():
+            net.get_submodule(name).dropout = p
+        return net
+
+    @contextmanager
+    def using(self, net: nn.Module) -> Iterator[None]:
+        """In this thread, run `net`, which comes from `copy_network`, in place of our own."""
+        token = _STAND_IN.set((self, net))
+        try:
+            yield
+        finally:
+            _STAND_IN.reset(token)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "BNN":
         return self  # It never changes.

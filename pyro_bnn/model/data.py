@@ -216,7 +216,8 @@ class _Found(Exception):
 class _StopAtFirstValue(pyro.poutine.messenger.Messenger):
     def _postprocess_message(self, msg: dict[str, Any]) -> None:
         value = msg["value"]
-        if isinstance(value, Tensor) and value.is_floating_point() and not msg["is_observed"]:
+        own = not (msg["is_observed"] or (msg["infer"] or {}).get("is_key"))  # A key follows x.
+        if isinstance(value, Tensor) and value.is_floating_point() and own:
             raise _Found(value)
 
 

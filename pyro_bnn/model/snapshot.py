@@ -3,6 +3,7 @@
 import copy
 import inspect
 import weakref
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -25,16 +26,16 @@ def without_handlers(program: Any) -> Any:
     return program
 
 
-def snapshot(*programs: Any) -> tuple[Any, ...]:
+def snapshot(*programs: Any, sharing: Iterable[Tensor] = ()) -> tuple[Any, ...]:
     """Copy each module, or method of one, keeping shared parts shared. Functions are not copied.
 
     Copying an autoguide makes Pyro cut both the copy and the original from their model, a copied
     messenger guide cannot be copied again, and torch refuses to copy a computed tensor, such as
-    that of `weight_norm`. This mends all three.
+    that of `weight_norm`. This mends all three. The tensors in `sharing` are not copied.
     """
     owners = [getattr(inner, "__self__", inner) for inner in map(without_handlers, programs)]
     modules = [m for owner in owners if isinstance(owner, nn.Module) for m in owner.modules()]
-    memo: dict[int, Any] = {}
+    memo: dict[int, Any] = {id(tensor): tensor for tensor in sharing}
     for module in modules:
         for name, value in vars(module).items():
             if isinstance(value, Tensor) and not value.is_leaf:

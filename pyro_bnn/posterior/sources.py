@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from pyro.infer.autoguide import AutoGuide
 
-from ..guides import Guide
+from ..guides import Dropout, Guide
 from ..model.data import bind
 from ..model.dataset import Dataset, load_dataset, split_pair
 from ..model.parameters import Parameters
@@ -17,6 +17,7 @@ from .base import Posterior
 from .diagnostics import Diagnostics
 from .empirical import DrawsPosterior
 from .prior import PriorPosterior
+from .trained import adopt_weights
 from .variational import GuidePosterior
 
 
@@ -36,14 +37,22 @@ def from_guide(
     """A snapshot of a guide that was trained elsewhere, with its values in Pyro's store.
 
     `data=(x, y)` is needed for the free energy, for `to_arviz`, and by a guide that reads them.
+
+    A `Dropout` that was never fitted takes the network's weights as they are. A site that the
+    network lacks, such as a noise scale, is then estimated from `data`.
     """
-    untrained = (isinstance(guide, Guide) and not guide.sites) or (
+    fresh = isinstance(guide, Guide) and not guide.sites
+    untrained = (fresh and not isinstance(guide, Dropout)) or (
         isinstance(guide, AutoGuide) and guide.prototype_trace is None and not [*guide.parameters()]
     )
     if untrained:
         raise ValueError("the guide has never seen data; fit it first, or use svi")
     model, guide = snapshot(model, guide)
+    if isinstance(guide, Guide):
+        model = guide.adapt(model)
     dataset, parameters = _load(model, data)
+    if fresh and isinstance(guide, Dropout):
+        adopt_weights(guide, dataset, parameters)
     arguments = bind(guide, None, None) if dataset is None else dataset.data
     try:
         parameters = parameters.extended(lambda: run_guide(guide, arguments), 0, trained=True)
