@@ -8,12 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import distributions, guides, singular
+    from .diagnostics import classification
+    from .diagnostics import figures as plots
     from .diagnostics.comparison import Comparison, compare
+    from .diagnostics.correlation import Correlations, correlations
     from .inference.nuts import nuts
     from .inference.svi import FitError, svi
     from .model import likelihoods, priors
     from .model.bnn import BNN
     from .posterior.base import Posterior
+    from .posterior.ensemble import ensemble
     from .posterior.estimate import Estimate
     from .posterior.prediction import Prediction
     from .posterior.sources import from_draws, from_guide, prior
@@ -21,17 +25,22 @@ if TYPE_CHECKING:
 __all__ = [
     "BNN",
     "Comparison",
+    "Correlations",
     "Estimate",
     "FitError",
     "Posterior",
     "Prediction",
+    "classification",
     "compare",
+    "correlations",
     "distributions",
+    "ensemble",
     "from_draws",
     "from_guide",
     "guides",
     "likelihoods",
     "nuts",
+    "plots",
     "prior",
     "priors",
     "singular",
@@ -39,20 +48,25 @@ __all__ = [
 ]
 
 _MODULES = {
+    "classification": "diagnostics.classification",
     "distributions": "distributions",
     "guides": "guides",
     "likelihoods": "model.likelihoods",
+    "plots": "diagnostics.figures",
     "priors": "model.priors",
     "singular": "singular",
 }
 _HOMES = {
     "BNN": "model.bnn",
     "Comparison": "diagnostics.comparison",
+    "Correlations": "diagnostics.correlation",
     "Estimate": "posterior.estimate",
     "FitError": "inference.svi",
     "Posterior": "posterior.base",
     "Prediction": "posterior.prediction",
     "compare": "diagnostics.comparison",
+    "correlations": "diagnostics.correlation",
+    "ensemble": "posterior.ensemble",
     "from_draws": "posterior.sources",
     "from_guide": "posterior.sources",
     "nuts": "inference.nuts",

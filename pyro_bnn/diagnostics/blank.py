@@ -15,3 +15,12 @@ def refusal_as_blank() -> Iterator[None]:
         yield
     except ValueError as error:
         raise Blank(str(error)) from error
+
+
+@contextmanager
+def blank_as_refusal() -> Iterator[None]:
+    """Outside a comparison there is no cell to leave blank."""
+    try:
+        yield
+    except Blank as reason:
+        raise ValueError(str(reason)) from None

@@ -8,8 +8,9 @@ from functools import partial
 import numpy as np
 
 from ..posterior.estimate import Estimate
-from . import scores
+from . import scores, selective
 from .blank import Blank
+from .classes import uncertainty
 from .fit import Fit
 from .loo import MAX_PARETO_K, importance_k
 from .output import Output
@@ -50,6 +51,10 @@ def columns_of(study: Study) -> Iterator[Column]:
         "calibration_error", partial(on_test, scores.calibration_error, True), classes
     )
     yield from per_output("accuracy", partial(on_test, scores.accuracy, True), classes)
+    yield from per_output("brier_score", partial(on_test, scores.brier_score, True), classes)
+    yield from per_output("risk_area", partial(on_test, selective.risk_area, True), classes)
+    if study.ood is not None:
+        yield from per_output("ood_auroc", ood_auroc, classes)
     yield from per_output("distance", distance, list(study.outputs))
     yield from _per_site("mean_error", partial(on_draws, scores.mean_error), study.sites)
     yield from _per_site("spread_ratio", partial(on_draws, scores.spread_ratio), study.sites)
@@ -131,6 +136,13 @@ def on_test(
     if output.is_classes != classes:
         raise Blank(f"its model predicts {'classes' if output.is_classes else 'numbers'}")
     return score(output)
+
+
+def ood_auroc(study: Study, fit: Fit, site: str) -> Estimate:
+    if not fit.prediction(site).is_classes:
+        raise Blank("its model predicts numbers")
+    both = fit.prediction(site), fit.strange(site)
+    return selective.auroc_between(*(uncertainty(p, "entropy", per_element=False) for p in both))
 
 
 def distance(study: Study, fit: Fit, site: str) -> Estimate:

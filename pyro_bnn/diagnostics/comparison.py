@@ -78,6 +78,7 @@ def compare(
     posteriors: Mapping[str, Posterior],
     *,
     test: Any = None,
+    ood: Any = None,
     reference: str | Posterior | None = None,
     sites: Iterable[str] = (),
     truth: Truth | None = None,
@@ -95,6 +96,8 @@ def compare(
     Args:
         posteriors: A dict from name to posterior.
         test: Held-out rows, as `(x, y)` or a `DataLoader`.
+        ood: For a classifier, inputs from outside the training distribution, with no targets.
+            They add the AUROC of telling them from the test rows by their entropy.
         reference: A name or a posterior. By default the NUTS fit; of several, the first that
             converged. Nothing is measured against one that has not converged.
         sites: Sites whose means and spreads are measured against the reference's, and plotted.
@@ -109,6 +112,7 @@ def compare(
     study = Study(
         posteriors,
         test=test,
+        ood=ood,
         reference=reference,
         sites=sites,
         truth=truth,

@@ -8,14 +8,19 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader
 
+from ..guides.dropout_model import KEY
 from ..model.dataset import Dataset, load_dataset
+from ..model.fingerprint import fingerprint
 from ..posterior.base import Posterior
+from ..posterior.ensemble import Ensemble
 from ..posterior.estimate import Estimate
+from ..posterior.evaluation import Evaluation
 from ..posterior.prediction import Prediction
 from .blank import Blank, refusal_as_blank
+from .classes import class_output, with_targets
 from .loo import Loo, psis_loo
 from .output import Output
-from .rows import fingerprint, observed_axes, observed_values, to_numpy
+from .rows import as_rows, observed_axes, observed_values, to_numpy
 
 KEPT_ELEMENTS = 2**24
 """Draws are cut down until those held at once have about this many elements."""
@@ -34,11 +39,14 @@ class Fit:
         test: tuple[Any, Any] | None,
         draws: int | None,
         seed: int,
+        ood: Any = None,
     ) -> None:
         self.name, self.posterior, self.test = name, posterior, test
-        self.draws, self.seed = draws, seed
+        self.draws, self.seed, self.ood = draws, seed, ood
         self.diagnostics = posterior.diagnostics
         self._outputs: dict[str, Output] = {}
+        self._predictions: dict[str, Prediction] = {}
+        self._strange: dict[str, Prediction] = {}
 
     @property
     def label(self) -> str:
@@ -48,6 +56,10 @@ class Fit:
     @property
     def is_prior(self) -> bool:
         return self.diagnostics.method == "prior"
+
+    @property
+    def is_ensemble(self) -> bool:
+        return isinstance(self.posterior, Ensemble)
 
     @cached_property
     def is_guide(self) -> bool:
@@ -77,8 +89,9 @@ class Fit:
         limits = [most, self.draws or most]
         if self.dataset is not None and not (self.is_guide and self.draws):
             limits.append(self.posterior.evaluation(draws=None, seed=self.seed).count)
-        chains = self.posterior.chains
-        return max(min(limits) // chains, 1) * chains
+        posterior = self.posterior
+        unit = posterior.even_draws if isinstance(posterior, Ensemble) else posterior.chains
+        return max(min(limits) // unit, 1) * unit
 
     @cached_property
     def rows(self) -> Dataset:
@@ -116,11 +129,29 @@ class Fit:
         with refusal_as_blank():
             return self.posterior.predict(self.test[0], site=site, draws=draws, seed=self.seed)
 
-    def by_row(self, site: str, values: Any, *, classes: bool = False) -> np.ndarray:
-        """Values in the shape of `site` as (row, element), and for `classes` their own axis."""
-        axis = 0 if self.dataset is None else observed_axes(self.rows)[site]
-        array = np.moveaxis(to_numpy(values), axis, 0)
-        return array.reshape(len(array), -1, *(array.shape[-1:] if classes else ()))
+    def prediction(self, site: str) -> Prediction:
+        """With the comparison's own number of draws."""
+        if site not in self._predictions:
+            self._predictions[site] = self.predict(site, self.draws)
+        return self._predictions[site]
+
+    def strange(self, site: str) -> Prediction:
+        """The prediction at the inputs from outside the distribution."""
+        if site not in self._strange:
+            options: dict[str, Any] = {"site": site, "draws": self.draws, "seed": self.seed}
+            self._strange[site] = self.posterior.predict(self.ood, **options)
+        return self._strange[site]
+
+    def evaluation(self, draws: int) -> Evaluation:
+        """The model at the rows that are predicted, with their targets."""
+        posterior = self.posterior
+        if self.test is None:
+            return posterior.evaluation(draws=draws, seed=self.seed)
+        return posterior._on_new_rows(posterior._model, *self.test, draws=draws, seed=self.seed)
+
+    def by_row(self, site: str, values: Any) -> np.ndarray:
+        """Values in the shape of `site` as (row, element)."""
+        return as_rows(values, 0 if self.dataset is None else observed_axes(self.rows)[site])
 
     def output(self, site: str) -> Output:
         if site not in self._outputs:
@@ -128,22 +159,23 @@ class Fit:
         return self._outputs[site]
 
     def _summarise(self, site: str) -> Output:
-        prediction = self.predict(site, self.draws)
-        many = prediction.is_classes and not prediction.is_binary
+        prediction = self.prediction(site)
+        effective_draws = min([prediction.draws, *self.diagnostics.ess.values()])
         x, y = self.test or (None, None)
-        # For classes the distribution function only tells which targets are masked.
-        few = self.predict(site, 1 if prediction.is_classes else self.count(INTERVAL_DRAWS))
-        pit = to_numpy(few.cdf(x if y is None else y))
+        if prediction.is_classes and self.dataset is None:  # Only the model knows what it masks.
+            with refusal_as_blank():
+                return with_targets(prediction, y)
+        if prediction.is_classes:
+            return class_output(prediction, self.targets[site], effective_draws)
+        pit = to_numpy(self.predict(site, self.count(INTERVAL_DRAWS)).cdf(x if y is None else y))
         target = np.where(np.isnan(pit), np.nan, self.targets[site].reshape(pit.shape))
-        if many and target.shape == prediction.mean.shape:  # One-hot labels.
-            target = target @ np.arange(target.shape[-1])
         return Output(
-            mean=self.by_row(site, prediction.mean, classes=many),
-            spread=self.by_row(site, prediction.epistemic.sqrt(), classes=many),
+            mean=self.by_row(site, prediction.mean),
+            spread=self.by_row(site, prediction.epistemic.sqrt()),
             target=self.by_row(site, target),
             pit=self.by_row(site, pit),
-            is_classes=prediction.is_classes,
-            effective_draws=min([prediction.draws, *self.diagnostics.ess.values()]),
+            is_classes=False,
+            effective_draws=effective_draws,
         )
 
     def require_test(self) -> tuple[Any, Any]:
@@ -171,6 +203,8 @@ class Fit:
     @cached_property
     def loo(self) -> Loo:
         rows = self.fitted.description.rows.count
+        if self.is_ensemble:
+            raise Blank("an ensemble has no density to correct its draws with")
         if rows > MAX_LOO_ROWS:
             raise Blank(f"leave-one-out is limited to {MAX_LOO_ROWS:,} rows")
         draws, ratios = self.count(max(KEPT_ELEMENTS // rows, 400)), None
@@ -183,13 +217,18 @@ class Fit:
     @cached_property
     def sizes(self) -> dict[str, int]:
         """The number of elements in each site that can be drawn."""
-        draw = self.posterior.sample(1, seed=self.seed)
-        return {name: value.numel() for name, value in draw.items()}
+        try:
+            draw = self.posterior.sample(1, seed=self.seed)
+        except ValueError:
+            if self.is_ensemble:  # Its members have different sites.
+                return {}
+            raise
+        return {name: value.numel() for name, value in draw.items() if name != KEY}
 
     @cached_property
     def kept_draws(self) -> int:
         """How many draws of every site, and of one value a row, can be held at once."""
-        size = sum(self.sizes.values())
+        size = sum(self.sizes.values()) or 1
         with suppress(Blank):
             size += self.rows.description.rows.count
         return self.count(min(max(KEPT_ELEMENTS // size, 20), _SITE_DRAWS))

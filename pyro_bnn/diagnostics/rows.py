@@ -1,16 +1,16 @@
-"""What a dataset's rows hold: the observed values, a fingerprint, and the truth's density."""
+"""What a dataset's rows hold: the observed values, and the truth's density."""
 
-import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..distributions.tools import unwrap
 from ..model.dataset import Dataset
 from ..model.parameters import Parameters
-from ..model.sites import is_deterministic, run, total_log_prob
+from ..model.sites import Message, is_deterministic, run, total_log_prob
 
 
 def to_numpy(values: Any) -> np.ndarray:
@@ -18,6 +18,12 @@ def to_numpy(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         return values.cpu().double().numpy(force=True)
     return np.asarray(values, dtype=float)
+
+
+def as_rows(values: Any, axis: int, *, classes: bool = False) -> np.ndarray:
+    """Values with their rows along `axis` as (row, element), and for `classes` their own axis."""
+    array = np.moveaxis(to_numpy(values), axis, 0)
+    return array.reshape(len(array), -1, *(array.shape[-1:] if classes else ()))
 
 
 def observed_axes(dataset: Dataset) -> dict[str, int]:
@@ -28,9 +34,13 @@ def observed_axes(dataset: Dataset) -> dict[str, int]:
     }
 
 
-def observed_values(dataset: Dataset, parameters: Parameters) -> dict[str, np.ndarray]:
-    """The value that the model gives each observed site, which need not be `y` as it came."""
-    axes = observed_axes(dataset)
+def observed_values(
+    dataset: Dataset, parameters: Parameters, names: Collection[str] | None = None
+) -> dict[str, np.ndarray]:
+    """What the model observes at each site, which need not be `y` as it came; NaN where masked."""
+    axes = {n: axis for n, axis in observed_axes(dataset).items() if names is None or n in names}
+    for name in set(names or ()) - axes.keys():
+        raise ValueError(f"the site {name!r} has no rows")
     parts = defaultdict(list)
     for block in dataset.blocks():
         with parameters.running(0), torch.no_grad():
@@ -38,8 +48,16 @@ def observed_values(dataset: Dataset, parameters: Parameters) -> dict[str, np.nd
         for name in axes:
             if not sites[name]["is_observed"]:
                 raise ValueError(f"y holds no value for the site {name!r}")
-            parts[name].append(to_numpy(sites[name]["value"]))
+            parts[name].append(_unmasked(sites[name]))
     return {name: np.concatenate(parts[name], axis) for name, axis in axes.items()}
+
+
+def _unmasked(msg: Message) -> np.ndarray:
+    (distribution, mask), value = unwrap(msg["fn"], msg["mask"]), to_numpy(msg["value"])
+    if mask is None:
+        return value
+    mask = mask.reshape(mask.shape + (1,) * len(distribution.event_shape))
+    return np.where(to_numpy(mask) == 1, value, np.nan)
 
 
 def log_joint(dataset: Dataset, parameters: Parameters, draw: Mapping[str, torch.Tensor]) -> float:
@@ -51,18 +69,6 @@ def log_joint(dataset: Dataset, parameters: Parameters, draw: Mapping[str, torch
                 if not is_deterministic(msg) and (index == 0 or name in description.rows.site_axes):
                     total += float(total_log_prob(msg))
     return total
-
-
-def fingerprint(dataset: Dataset) -> frozenset[bytes]:
-    """Equal for the same numbers in the same order, whatever their names, types and batches."""
-    axes = dataset.description.rows.input_axes
-    digests: dict[str, Any] = defaultdict(hashlib.sha256)
-    for index, block in enumerate(dataset.blocks()):
-        for name, tensor in block.tensors.items():
-            if name in axes or index == 0:
-                by_row = tensor.movedim(axes.get(name, 0), 0)
-                digests[name].update(by_row.float().numpy(force=True).tobytes())
-    return frozenset(digest.digest() for digest in digests.values())
 
 
 def over_blocks(

@@ -38,15 +38,22 @@ def accuracy(output: Output) -> Estimate:
     return mean_by_row(output.correct, output.scored)
 
 
-def bin_of(probs: np.ndarray) -> np.ndarray:
-    return np.digitize(probs, np.arange(1, BINS) / BINS)
+def brier_score(output: Output) -> Estimate:
+    if output.mean.ndim == 2:
+        return mean_by_row((output.mean - output.target) ** 2, output.scored)
+    truth = output.target[..., None] == np.arange(output.class_count)
+    return mean_by_row(((output.mean - truth) ** 2).sum(-1), output.scored)
 
 
-def calibration_error(output: Output) -> Estimate:
+def bin_of(probs: np.ndarray, count: int = BINS) -> np.ndarray:
+    return np.digitize(probs, np.arange(1, count) / count)
+
+
+def calibration_error(output: Output, count: int = BINS) -> Estimate:
     """The expected calibration error: over equal bins, the mean of |frequency - probability|."""
     probs, came = output.forecasts
-    bins, misses = bin_of(probs), came - probs
-    signs = np.sign(np.bincount(bins[output.scored], misses[output.scored], BINS))
+    bins, misses = bin_of(probs, count), came - probs
+    signs = np.sign(np.bincount(bins[output.scored], misses[output.scored], count))
     return mean_by_row(signs[bins] * misses, output.scored)
 
 

@@ -35,6 +35,7 @@ class Study:
         posteriors: Mapping[str, Posterior],
         *,
         test: Any,
+        ood: Any,
         reference: str | Posterior | None,
         sites: Iterable[str],
         truth: Truth | None,
@@ -49,9 +50,12 @@ class Study:
             raise TypeError(f"truth must be a singular.Problem, not a {type(truth).__name__}")
         self.true_log_prob = None if truth is None else truth.true_log_prob
         self.test = None if test is None else _copied(test)
+        self.ood = copy_inputs(ood)
         draws = None if draws is None else require_count("draws", draws, minimum=2)
         seed = resolve_seed(seed)
-        self.fits = [Fit(name, each, self.test, draws, seed) for name, each in named.items()]
+        self.fits = [
+            Fit(name, each, self.test, draws, seed, self.ood) for name, each in named.items()
+        ]
         self.reference = next((fit for fit in self.fits if fit.name == chosen), None)
         self.sites = _names(sites)
         self.input_names = None if input_names is None else _names(input_names)
@@ -59,6 +63,7 @@ class Study:
         self.anneal = anneal
         self._check_sites()
         self._check_test()
+        self._check_ood()
 
     @property
     def predicted(self) -> str:
@@ -161,6 +166,22 @@ class Study:
             failed.append(set(np.flatnonzero(np.isnan(to_numpy(scores)))))
         if rows := set.intersection(*failed):
             raise ValueError(f"the test row {min(rows)} scores NaN; drop or mask missing values")
+
+    def _check_ood(self) -> None:
+        if self.ood is None:
+            return
+        if self.test is None:
+            raise ValueError("ood is told apart from the test rows, so pass test=(x, y) too")
+        sites = [site for site, is_classes in self.outputs.items() if is_classes]
+        if not sites:
+            raise ValueError("ood needs a classifier, but no posterior predicts classes")
+        for fit in self.fits:
+            try:
+                with suppress(Blank):
+                    for site in (site for site in sites if site in fit.targets):
+                        fit.posterior.predict(self.ood, site=site, draws=1, seed=fit.seed)
+            except (IndexError, RuntimeError, TypeError, ValueError) as error:
+                raise ValueError(f"{fit.name!r} cannot predict at ood: {error}") from error
 
 
 def _checked(posteriors: Mapping[str, Posterior]) -> dict[str, Posterior]:

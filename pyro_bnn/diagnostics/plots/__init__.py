@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterator
 
-import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
 from ..blank import Blank
 from ..study import Study
 from .calibration import calibration
+from .classes import histograms, risk_coverage
 from .free_energy import free_energy
 from .marginals import marginals, pairs
 from .predictions import predictions
+from .style import styled
 from .traces import traces
 from .training import training
 
@@ -22,6 +23,8 @@ PLOTS: dict[str, Callable[[Study, pd.DataFrame], Figure]] = {
     "pairs": pairs,
     "traces": traces,
     "calibration": calibration,
+    "risk_coverage": risk_coverage,
+    "uncertainty": histograms,
     "training": training,
 }
 """Each function raises `Blank` where its plot does not apply."""
@@ -45,5 +48,5 @@ def draw_all(study: Study, table: pd.DataFrame) -> Iterator[tuple[str, Figure]]:
 
 
 def _draw(kind: str, study: Study, table: pd.DataFrame) -> Figure:
-    with matplotlib.rc_context({"text.usetex": False, "text.parse_math": True, "font.size": 9}):
+    with styled():
         return PLOTS[kind](study, table)

@@ -24,20 +24,24 @@ def calibration(study: Study, table: pd.DataFrame) -> Figure:
     figure, axes = panels(2 * len(sites), 2, (4.2, 3.4))
     shown: set[Fit] = set()
     for site, curve, histogram in zip(sites, axes[::2], axes[1::2], strict=True):
-        outputs = _scored_outputs(study, site)
+        outputs = scored_outputs(study, site)
         shown.update(outputs)
-        draw = _reliability if study.outputs[site] else _coverage
+        draw = draw_reliability if study.outputs[site] else _coverage
         for fit, output in outputs.items():
             draw(curve, histogram, output, colour(study, fit))
-        curve.plot([0, 1], [0, 1], **GUIDE_LINE)
+        finish(curve, histogram)
         curve.set_title(literal(target_label(study, site)))
-        histogram.set(xlim=(0, 1), ylim=(0, None))
     figure.suptitle("Calibration on the test rows: dashed is ideal, ± one standard error")
     fit_legend(figure, study, (fit for fit in study.fits if fit in shown))
     return figure
 
 
-def _scored_outputs(study: Study, site: str) -> dict[Fit, Output]:
+def finish(curve: Axes, histogram: Axes) -> None:
+    curve.plot([0, 1], [0, 1], **GUIDE_LINE)
+    histogram.set(xlim=(0, 1), ylim=(0, None))
+
+
+def scored_outputs(study: Study, site: str) -> dict[Fit, Output]:
     def read(fit: Fit) -> Output:
         output = fit.output(site)
         if output.is_classes != study.outputs[site] or not output.scored.any():
@@ -59,7 +63,7 @@ def _coverage(curve: Axes, histogram: Axes, output: Output, shade: str) -> None:
     histogram.set(xlabel="predictive probability below the target", ylabel="density")
 
 
-def _reliability(curve: Axes, histogram: Axes, output: Output, shade: str) -> None:
+def draw_reliability(curve: Axes, histogram: Axes, output: Output, shade: str) -> None:
     probs, came = (each[output.scored] for each in output.forecasts)
     bins = scores.bin_of(probs)
     counts = np.bincount(bins, minlength=scores.BINS)
@@ -72,4 +76,4 @@ def _reliability(curve: Axes, histogram: Axes, output: Output, shade: str) -> No
     event = "of the likeliest class" if output.mean.ndim == 3 else "of a 1"
     curve.set(xlabel=f"probability {event}", ylabel=f"frequency {event}")
     histogram.stairs(counts, _EDGES, color=shade, linewidth=1.3, baseline=None)
-    histogram.set(xlabel=f"probability {event}", ylabel="test targets")
+    histogram.set(xlabel=f"probability {event}", ylabel="targets")

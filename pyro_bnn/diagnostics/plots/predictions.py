@@ -119,9 +119,7 @@ def _against_observed(ax: Axes, fit: Fit, site: str, element: int, shade: str) -
 
 
 def _confidence(ax: Axes, output: Output, shade: str, name: str) -> None:
-    probs = output.forecasts[0]
-    confidence = probs if output.mean.ndim == 3 else np.maximum(probs, 1 - probs)
-    edges = np.linspace(1 / (output.mean.shape[2] if output.mean.ndim == 3 else 2), 1, 16)
+    confidence, edges = output.confidence, np.linspace(1 / output.class_count, 1, 16)
     right, wrong = (
         np.histogram(confidence[output.scored & chosen].clip(edges[0], 1), edges)[0]
         for chosen in (output.correct, ~output.correct)

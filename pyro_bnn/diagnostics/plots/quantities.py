@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -77,12 +76,7 @@ def _predictions(study: Study, fit: Fit) -> Iterator[tuple[str, np.ndarray]]:
         values = element_log_prob(sites[site]).exp() if classes else mean_of(sites[site])
         return {"first": values.movedim(axis, 0).reshape(values.shape[axis], -1)[:, 0].clone()}
 
-    evaluation = replace(
-        fit.posterior.evaluation(draws=fit.kept_draws, seed=fit.seed),
-        dataset=fit.rows,
-        new_rows=study.test is not None,
-    )
-    draws = evaluation.collect(read, {"first": 0})["first"]
+    draws = fit.evaluation(fit.kept_draws).collect(read, {"first": 0})["first"]
     output = (study.anchor or fit).output(site)
     name = element_label(target_label(study, site), 0, output.target.shape[1])
     what = f"P(true {name})" if classes else f"mean {name}"

@@ -2,8 +2,8 @@
 
 import math
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import matplotlib
@@ -28,10 +28,20 @@ def colour(study: Study, fit: Fit) -> Any:
     """Black for a reference that can be trusted; the others in the order given."""
     if fit is study.reference and fit.diagnostics.converged is not False:
         return "#222222"
-    index = study.fits.index(fit)
-    if len(study.fits) > len(_COLOURS):
-        return matplotlib.colormaps["turbo"]((index + 1) / (len(study.fits) + 1))
-    return _COLOURS[index]
+    return shades(len(study.fits))[study.fits.index(fit)]
+
+
+def shades(count: int) -> list[Any]:
+    if count > len(_COLOURS):
+        return [matplotlib.colormaps["turbo"]((index + 1) / (count + 1)) for index in range(count)]
+    return _COLOURS[:count]
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Our own settings, under which `literal` text stays text whatever the user's are."""
+    with matplotlib.rc_context({"text.usetex": False, "text.parse_math": True, "font.size": 9}):
+        yield
 
 
 def literal(text: str, width: int = 40) -> str:
