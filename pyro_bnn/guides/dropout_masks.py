@@ -10,8 +10,8 @@ KEY_SIZE = 4
 """How many uniform numbers make a key. Even in half precision they hold 32 bits."""
 _BITS = 24
 
-Order = Literal["major", "minor"]
-"""Along an axis that holds several entries a row: whether those of one row lie together."""
+Order = Literal["rows", "major", "minor"]
+"""An axis has an entry a row; or several, with those of one row together, or interleaved."""
 Layout = dict[int, Order]
 """The axes of a tensor that grow with the rows."""
 
@@ -73,35 +73,43 @@ class SharedMasks:
             return {}
         shape = request.x.shape
         layout = self.layouts[self.calls - 1] if self.calls <= len(self.layouts) else None
-        if layout is None or any(a >= len(shape) or shape[a] % self.rows for a in layout):
+        if layout is None or any(
+            axis >= len(shape) or (order != "rows" and shape[axis] % self.rows)
+            for axis, order in layout.items()
+        ):
             raise _unshareable(self.calls, shape, "it depends on the values in the rows")
         return layout
 
     def _places(self, size: int, order: Order | None, device: torch.device) -> Tensor:
         if order is None:
             return torch.arange(size, device=device)
-        places = torch.arange(1 if size == self.rows else size, device=device)
+        if order == "rows":
+            return torch.arange(1, device=device)
+        places = torch.arange(size, device=device)
         return places % (size // self.rows) if order == "major" else places // self.rows
 
 
 def find_layouts(run: Callable[[list[int], Masks], object]) -> list[Layout]:
     """Where each call has its rows. `run(rows, masks)` runs the model on those of its rows."""
-    seen: dict[int, list[Request]] = {2: [], 3: []}
-    for count, requests in seen.items():
 
-        def note(request: Request, requests: list[Request] = requests) -> None:
-            requests.append(request._replace(x=request.x.clone()))
+    def calls(rows: list[int]) -> list[Request]:
+        seen: list[Request] = []
+        run(rows, lambda request: seen.append(request._replace(x=request.x.clone())))
+        return seen
 
-        run([0, 0, -1][:count], note)
-    if len(seen[2]) != len(seen[3]):
+    # Copies of one row, so that nothing but their number changes a shape.
+    twos, threes, mixed = calls([0, 0]), calls([0, 0, 0]), calls([0, 0, -1])
+    if len(twos) != len(threes):
         raise ValueError(
             "the model calls dropout more often for more rows, so the rows cannot share a mask; "
             "apply it to all rows at once"
         )
-    return [
-        {} if two.steps is not None else _layout(call, two.x.shape, three.x)
-        for call, (two, three) in enumerate(zip(seen[2], seen[3], strict=True), 1)
-    ]
+    layouts = []
+    for index, (two, three) in enumerate(zip(twos, threes, strict=True)):
+        if len(mixed) == len(threes) and mixed[index].x.shape == three.x.shape:
+            three = mixed[index]  # A row that differs tells the orders apart more surely.
+        layouts.append({} if two.steps is not None else _layout(index + 1, two.x.shape, three.x))
+    return layouts
 
 
 def _layout(call: int, two: torch.Size, three: Tensor) -> Layout:
@@ -109,11 +117,12 @@ def _layout(call: int, two: torch.Size, three: Tensor) -> Layout:
     if len(two) != three.dim():
         raise _unshareable(call, two, "its number of axes depends on the rows")
     for axis, (before, size) in enumerate(zip(two, three.shape, strict=True)):
-        if before == size:
+        if before == size > 0:
             continue
         if before * 3 != size * 2:
             raise _unshareable(call, two, f"its axis {axis} is no multiple of the rows")
-        order = "major" if size == 3 else _order(three.movedim(axis, 0))
+        # An empty axis is a selection of rows that left this one out.
+        order = "rows" if size in (0, 3) else _order(three.movedim(axis, 0))
         if order is None:
             raise _unshareable(call, two, f"the rows cannot be told apart along its axis {axis}")
         layout[axis] = order

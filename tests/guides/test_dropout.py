@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pyro.infer import SVI, Predictive, Trace_ELBO
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pack_padded_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_bnn as bnn
@@ -140,10 +140,46 @@ def test_packed_sequences_share_masks_step_by_step():
     def forward(self, x):
         lengths = (x[..., 0] != 0).sum(1)
         packed = pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
-        return self.rnn(packed)[1][-1]
+        padded = pad_packed_sequence(self.rnn(packed)[0])[0]  # As long as the longest row.
+        return F.dropout(padded, 0.3, self.training).sum(0)
 
     x = torch.randn(8, 5, 3) * (torch.arange(5) <= torch.arange(8)[:, None] % 5)[..., None]
     assert_one_value_an_input(wrap(Net(forward, rnn=nn.GRU(3, 6, 2, dropout=0.5))), x)
+
+
+@pytest.mark.parametrize("first", [1.0, -1.0])
+def test_a_selection_of_rows_shares_its_mask(first):
+    def forward(self, x):
+        chosen, hidden = x[:, 0] > 0, x.clone()
+        hidden[chosen] = F.dropout(x[chosen], 0.5, self.training)
+        return self.out(hidden)
+
+    x = torch.randn(8, 16)
+    x[0, 0] = first
+    assert_one_value_an_input(wrap(Net(forward, out=nn.Linear(16, 1))), x)
+
+
+def test_a_pyro_module_with_tokens_and_a_recurrent_cell():
+    class Model(pyro.nn.PyroModule):
+        def __init__(self):
+            super().__init__()
+            self.embed = pyro.nn.PyroModule[nn.Embedding](5, 8)
+            self.cell = pyro.nn.PyroModule[nn.GRUCell](8, 8)
+            self.w = pyro.nn.PyroSample(dist.Normal(0.0, 1.0).expand([8]).to_event(1))
+
+        def forward(self, tokens, y=None):
+            state = None
+            for step in self.embed(tokens).unbind(1):
+                state = self.cell(step, state)
+            mean = torch.einsum("ri,i->r", state, 2 * self.w)
+            with pyro.plate("data", len(tokens)):
+                pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    model, tokens = Model(), torch.randint(5, (8, 3))
+    for p in ({"w": 0.4}, {"cell.*": 0.4}):
+        assert_one_value_an_input(
+            quick_fit(model, tokens, torch.randn(8), Dropout(model, p=p)), tokens
+        )
 
 
 def test_functional_dropout_varies_while_batch_norm_stays_fixed():
@@ -269,7 +305,7 @@ def test_it_works_through_the_library_in_float64(tmp_path):
     report = bnn.compare({"dropout": fit}, test=(x, y), draws=20, seed=0)
     assert "point mass" in report.notes["dropout"]["free_energy"]
     assert report.table["test_log_density"].notna().all()
-    assert {"predictions", "marginals", "training"} <= report.plot().keys()
+    assert not any("key" in ax.get_xlabel() for ax in report.plot("marginals").axes)
     warm = quick_fit(model, x, y, Dropout(model), init=quick_fit(model, x, y), lr=1e-9)
     assert not torch.allclose(warm.sample(1)["0.weight"][0], net[0].weight)
 
@@ -401,6 +437,15 @@ def test_an_auxiliary_head_stays_off():
 def test_what_cannot_be_honoured_is_named(forward, message):
     with pytest.raises(ValueError, match=message):
         wrap(call(forward)).predict(torch.randn(5, 4, 4))
+
+
+def test_a_discrete_site_is_refused_by_name():
+    def model(x, y=None):
+        mean = F.dropout(x) * pyro.sample("on", dist.Bernoulli(0.5))
+        pyro.sample("y", dist.Normal(mean, 1.0).to_event(1), obs=y)
+
+    with pytest.raises(ValueError, match="'on' is discrete"):
+        quick_fit(model, torch.randn(5), torch.randn(5), Dropout(model))
 
 
 def test_bad_options_are_named():
