@@ -7,6 +7,7 @@ whose line i lists the test rows of split i (Hernández-Lobato and Adams, 2015).
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,8 @@ def main():
     for split, line in enumerate(lines[: options.splits]):
         held_out = np.isin(np.arange(len(rows)), np.array(line.replace(",", " ").split(), int))
         train, test = ((part[:, :-1], part[:, -1]) for part in (rows[~held_out], rows[held_out]))
-        job = Job(table_model(*train, None, HIDDEN, split), train, test)
+        model = partial(table_model, *train, None, HIDDEN, split)
+        job = Job(model(), train, test, point_model=model(fixed_prior=True))
         comparison = run_comparison(job, options.method, split)
         print(f"split {split}\n{comparison}\n", flush=True)
         tables.append(comparison.table[["test_log_density", "rmse", "coverage", "seconds"]])

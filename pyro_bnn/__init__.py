@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .diagnostics import figures as plots
     from .diagnostics.comparison import Comparison, compare
     from .diagnostics.correlation import Correlations, correlations
+    from .diagnostics.signal import signal_propagation
     from .inference.nuts import nuts
     from .inference.svi import FitError, svi
     from .model import likelihoods, priors
@@ -43,6 +44,7 @@ __all__ = [
     "plots",
     "prior",
     "priors",
+    "signal_propagation",
     "singular",
     "svi",
 ]
@@ -71,6 +73,7 @@ _HOMES = {
     "from_guide": "posterior.sources",
     "nuts": "inference.nuts",
     "prior": "posterior.sources",
+    "signal_propagation": "diagnostics.signal",
     "svi": "inference.svi",
 }
 

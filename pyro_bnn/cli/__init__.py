@@ -11,6 +11,9 @@ METHODS = (
     "gaussian-flow",
     "gamma-flow",
     "collapsed",
+    "tilted",
+    "implicit",
+    "dropout",
     "nuts",
 )
 HIDDEN = 50

@@ -26,6 +26,8 @@ class Job:
     truth: Problem | None = None
     input_names: list[str] | None = None
     target_name: str | None = None
+    point_model: Callable[..., Any] | None = None
+    """Under a fixed prior, for methods whose point weights would collapse a learned one."""
 
 
 def load_problem(source: str, seed: int) -> Problem:
@@ -71,4 +73,5 @@ def table_job(
         (x[test], y[test]),
         input_names=table.input_names,
         target_name=table.target_name,
+        point_model=table_model(x[train], y[train], classes, hidden, seed, fixed_prior=True),
     )

@@ -10,7 +10,7 @@ import click
 from pyro.infer.autoguide import AutoLowRankMultivariateNormal, AutoMultivariateNormal
 
 from ..diagnostics.comparison import Comparison, compare
-from ..guides import Collapsed, Flow, MeanField
+from ..guides import Collapsed, Dropout, Flow, Implicit, MeanField, Tilted
 from ..guides.output_layer import find_output_layer
 from ..inference.nuts import nuts
 from ..inference.svi import FitError, svi
@@ -26,6 +26,9 @@ GUIDES = {
     "gaussian-flow": partial(Flow, base="gaussian"),
     "gamma-flow": partial(Flow, base="generalized_gamma"),
     "collapsed": Collapsed,
+    "tilted": Tilted,
+    "implicit": Implicit,
+    "dropout": partial(Dropout, p=0.05),
 }
 MAX_FULL_COVARIANCE = 200
 """Latent values beyond which a low-rank covariance takes the full one's place."""
@@ -69,6 +72,8 @@ class Plan:
 
     def fit(self, method: str, draws: int | None, seed: int) -> Posterior:
         model, (x, y) = self.job.model, self.job.train
+        if method == "dropout":
+            model = self.job.point_model or model
         if method != "nuts":
             in_batches = self.separable and self.rows > MAX_FULL_BATCH and method != "collapsed"
             batch_size = BATCH_SIZE if in_batches else None

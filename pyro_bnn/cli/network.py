@@ -33,11 +33,19 @@ class TableNetwork(nn.Module):
         return self.output(features) * self.y_scale + self.y_mean
 
 
-def table_model(x: np.ndarray, y: np.ndarray, classes: int | None, hidden: int, seed: int) -> BNN:
+def table_model(
+    x: np.ndarray,
+    y: np.ndarray,
+    classes: int | None,
+    hidden: int,
+    seed: int,
+    *,
+    fixed_prior: bool = False,
+) -> BNN:
     """It is float64, since a column's spread may lie in digits that float32 drops."""
     mean, scale = (0.0, 1.0) if classes else (float(y.mean()), float(y.std()) or 1.0)
     with seeded(seed):
         net = TableNetwork(x, hidden, classes or 1, mean, scale).double()
     noise = dist.LogNormal(math.log(scale) - 1, 2.0)
     likelihood = likelihoods.Categorical() if classes else likelihoods.Gaussian(noise)
-    return BNN(net, likelihood, prior=priors.Hierarchical())
+    return BNN(net, likelihood, prior=priors.Normal(1.0) if fixed_prior else priors.Hierarchical())

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from ..posterior.estimate import Estimate
+from ..posterior.variational import GuidePosterior
 from . import scores, selective
 from .blank import Blank
 from .classes import uncertainty
@@ -36,6 +37,8 @@ def columns_of(study: Study) -> Iterator[Column]:
     yield Column("free_energy", free_energy)
     if study.true_log_prob is not None:
         yield Column("normalised_free_energy", normalised_free_energy)
+    if not all(getattr(fit.posterior, "trains_on_bound", True) for fit in study.fits):
+        yield Column("training_objective", training_objective)
     yield Column("variational_gap", variational_gap)
     yield Column("importance_bound", importance_bound)
     yield Column("importance_k", importance_pareto_k, has_error=False)
@@ -73,6 +76,13 @@ def free_energy(study: Study, fit: Fit) -> Estimate:
         if fit.free_energy.is_bound:
             raise Blank(f"the annealing runs disagree, and give only {fit.free_energy}")
     return fit.free_energy
+
+
+def training_objective(study: Study, fit: Fit) -> Estimate:
+    study.require_same_rows(fit)
+    if not isinstance(fit.posterior, GuidePosterior) or fit.posterior.trains_on_bound:
+        raise Blank("it has no objective but its free energy")
+    return fit.posterior.training_objective(draws=fit.draws, seed=fit.seed)
 
 
 def variational_gap(study: Study, fit: Fit) -> Estimate:
@@ -113,7 +123,7 @@ def generalisation_gap(study: Study, fit: Fit) -> Estimate:
 
 
 def generalisation_error(study: Study, fit: Fit) -> Estimate:
-    return Estimate.of_mean(study.true_test_log_prob - fit.test_log_prob)
+    return Estimate.of_divergence(study.true_test_log_prob - fit.test_log_prob)
 
 
 def elpd_loo(study: Study, fit: Fit) -> Estimate:

@@ -15,7 +15,7 @@ from .blank import Blank
 from .columns import Column, columns_of
 from .fit import Fit
 from .study import Study, Truth
-from .text import render
+from .text import inert, render
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -66,7 +66,7 @@ class Comparison:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         paths = [folder / "table.csv", folder / "table.txt"]
-        self._table.rename(index=_inert).to_csv(paths[0])
+        self._table.rename(index=inert).to_csv(paths[0])
         paths[1].write_text(f"{self}\n", encoding="utf-8")
         for kind, figure in draw_all(self._study, self._table):
             paths.append(folder / f"{kind}.png")
@@ -147,8 +147,3 @@ def _estimate(column: Column, study: Study, fit: Fit) -> Estimate:
     if np.isnan(estimate.value):
         raise Blank("the result is not a number")
     return estimate
-
-
-def _inert(name: str) -> str:
-    """A name that no spreadsheet takes for a formula."""
-    return "'" + name if name.lstrip().startswith(("=", "+", "-", "@")) else name

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..guides.dropout_model import KEY
+from ..guides.dropout.model import KEY
 from ..posterior.base import Posterior
 from ..runtime import derive_seed, progress_bar, require_count, resolve_seed
 from .rows import to_numpy

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
 from ..posterior.base import Posterior
 from ..posterior.prediction import Prediction
@@ -19,8 +20,9 @@ from .plots import classes
 from .plots.calibration import draw_reliability, finish
 from .plots.correlation import draw_correlations
 from .plots.style import columns_for, legend, literal, panels, shades, styled
+from .signal import signal_propagation
 
-__all__ = ["correlation", "reliability", "risk_coverage", "uncertainty_histogram"]
+__all__ = ["correlation", "reliability", "risk_coverage", "signal", "uncertainty_histogram"]
 
 T = TypeVar("T")
 Predictions = Prediction | Mapping[str, Prediction]
@@ -117,6 +119,30 @@ def correlation(
             for name, each in named.items()
         }
     )
+
+
+@styled()
+def signal(
+    posteriors: Posterior | Mapping[str, Posterior],
+    x: Any,
+    *,
+    draws: int = 20,
+    seed: int | None = None,
+) -> Figure:
+    """The variance of each layer's output, predicted and measured as by `signal_propagation`."""
+    named, seed = _named(posteriors), resolve_seed(seed)
+    figure, (ax,) = panels(1, 1, (6.0, 3.4))
+    colours = shades(len(named))
+    for posterior, colour in zip(named.values(), colours, strict=True):
+        table = signal_propagation(posterior, x, draws=draws, seed=seed)
+        layers = range(1, len(table) + 1)
+        ax.plot(layers, table["predicted"], color=colour, linewidth=1)
+        ax.plot(layers, table["measured"], "o", color=colour, markersize=3.5)
+    ax.set(xlabel="layer", ylabel="variance of the layer's output", yscale="log")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.suptitle("Signal propagation: lines are predicted, dots measured")
+    _name_lines(figure, list(named))
+    return figure
 
 
 def _named(given: T | Mapping[str, T]) -> dict[str, T]:

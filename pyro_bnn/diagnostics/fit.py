@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader
 
-from ..guides.dropout_model import KEY
+from ..guides.dropout.model import KEY
 from ..model.dataset import Dataset, load_dataset
 from ..model.fingerprint import fingerprint
 from ..posterior.base import Posterior

@@ -33,6 +33,11 @@ def format_estimate(value: float, stderr: float) -> str:
     return f"{value:z.{places}f} ± {stderr:.{places}f}"
 
 
+def inert(name: str) -> str:
+    """A name that no spreadsheet takes for a formula."""
+    return "'" + name if name.lstrip().startswith(("=", "+", "-", "@")) else name
+
+
 def _cell(row: pd.Series, column: str) -> str:
     value = row[column]
     if math.isnan(value):

@@ -9,4 +9,13 @@ from .implicit import Implicit
 from .mean_field import MeanField
 from .tilted import Tilted
 
-__all__ = ["Collapsed", "Dropout", "Flow", "FullCovariance", "Guide", "Implicit", "MeanField", "Tilted"]
+__all__ = [
+    "Collapsed",
+    "Dropout",
+    "Flow",
+    "FullCovariance",
+    "Guide",
+    "Implicit",
+    "MeanField",
+    "Tilted",
+]

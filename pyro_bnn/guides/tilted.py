@@ -71,7 +71,8 @@ class Tilted(MeanField):
         **options: Any,
     ) -> None:
         super().__init__(model, init_scale=init_scale, **options)
-        self.rule, self.fixed = None, None
+        self.rule: str | None = None
+        self.fixed: tuple[float, float] | None = None
         if isinstance(tilt, Real):
             require_positive("tilt", tilt)
             self.fixed = 0.0, float(tilt)
@@ -81,7 +82,7 @@ class Tilted(MeanField):
             self.rule = tilt
         elif tilt is not None:
             raise ValueError(
-                f"tilt must be one of {list(RULES)}, a number, a scalar Normal or None, not {tilt!r}"
+                f"tilt must be one of {list(RULES)}, a number, a Normal or None, not {tilt!r}"
             )
         elif not combined:
             raise ValueError("with tilt=None and combined=False there is no prior at all")
@@ -113,18 +114,16 @@ class Tilted(MeanField):
         return self._tilted(name, {})[0]
 
     def draw(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        values, known = {}, {}  # type: ignore[var-annotated]
+        values: dict[str, Tensor] = {}
+        known: dict[str, Tensor] = {}
         for name in self.sites:
             scale, pull = self._tilted(name, known)
-            if name not in self.layers:
-                values[name] = self.draw_normal(name, self.loc(name), scale)
-                continue
             with pyro.poutine.infer_config(config_fn=lambda _, pull=pull: {"tilt": pull}):
                 values[name] = self.draw_normal(name, self.loc(name), scale)
         return values
 
     @contextmanager
-    def training_context(self, drawn: Mapping[str, Message]) -> Iterator[None]:  # type: ignore[override]
+    def training_context(self, drawn: Mapping[str, Message]) -> Iterator[None]:
         with super().training_context(drawn), _TiltingPriors(self, drawn):
             yield
 

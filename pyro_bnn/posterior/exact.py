@@ -58,8 +58,8 @@ class ExactPosterior(DrawsPosterior):
         except CompileError as error:
             raise ValueError(f"annealing needs a model that compiles, but {error}") from None
         work = description.size * description.rows.count
-        most, error = min(_MAX_TEMPERATURES, int(_MAX_WORK / work)), 0.03 if work <= 1e4 else 0.08
-        weights = annealer.log_weights(draws, error, most, seed, progress)
+        most, aim = min(_MAX_TEMPERATURES, int(_MAX_WORK / work)), 0.03 if work <= 1e4 else 0.08
+        weights = annealer.log_weights(draws, aim, most, seed, progress)
         return from_log_weights(torch.from_numpy(weights))
 
 

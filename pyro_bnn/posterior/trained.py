@@ -11,7 +11,7 @@ from torch.distributions import biject_to
 
 from ..distributions.tools import is_positive
 from ..guides import Dropout
-from ..guides.dropout_model import Dropped, independent_rows, sample_key
+from ..guides.dropout.model import Dropped, independent_rows, sample_key
 from ..model.bnn import BNN
 from ..model.data import Data, as_called
 from ..model.dataset import Dataset

@@ -20,9 +20,10 @@ from ..model.parameters import Parameters
 from ..model.sites import Message
 from ..model.snapshot import snapshot
 from ..objectives.elbo import elbo_terms, run_guide
-from ..runtime import progress_bar
+from ..runtime import progress_bar, resolve_seed
 from .base import Posterior
 from .diagnostics import Diagnostics
+from .estimate import Estimate
 from .evaluation import concatenate
 from .vectorise import Tensors
 
@@ -98,6 +99,22 @@ class GuidePosterior(Posterior):
     def free_energy_terms(
         self, *, draws: int | None = None, seed: int, progress: bool | None = False
     ) -> tuple[Tensor, Tensor]:
+        return self._terms(draws, seed, progress, training=False)
+
+    def training_objective(self, *, draws: int | None = None, seed: int | None = None) -> Estimate:
+        """The loss that the guide trains on, over all rows. Unlike `free_energy` it is no bound.
+
+        For `Implicit` it has the linearised entropy, and for `Tilted` the tilting prior.
+        """
+        return Estimate.of_mean(self._terms(draws, resolve_seed(seed), False, training=True)[1])
+
+    @property
+    def trains_on_bound(self) -> bool:
+        return not isinstance(self._guide, Guide) or self._guide.trains_on_bound
+
+    def _terms(
+        self, draws: int | None, seed: int, progress: bool | None, *, training: bool
+    ) -> tuple[Tensor, Tensor]:
         description, count = self.dataset.description, self._count(draws)
         description.require_targets()
         self._require_every_latent()
@@ -105,9 +122,8 @@ class GuidePosterior(Posterior):
             raise ValueError("the guide is a point mass, at least in part, so it has no density")
 
         def terms(block: Data) -> Tensors:
-            axes = description.scored_axes
-            found = elbo_terms(self._model, self._guide, block, axes, guide_data=self._guide_data)
-            return found._asdict()
+            arguments = self._model, self._guide, block, description.scored_axes
+            return elbo_terms(*arguments, guide_data=self._guide_data, training=training)._asdict()
 
         # One seed gives the same draws for each block of rows, and the same as `_chunks`.
         blocks = self.dataset.blocks(

@@ -20,7 +20,11 @@ OURS = {
     "FullCovariance": bnn.guides.FullCovariance,
     "Flow": partial(bnn.guides.Flow, **SMALL),
     "Collapsed": bnn.guides.Collapsed,
+    "Tilted": bnn.guides.Tilted,
+    "Implicit": partial(bnn.guides.Implicit, width=4),
+    "Dropout": partial(bnn.guides.Dropout, p=0.3),
 }
+WITHOUT_FREE_ENERGY = {"Dropout"}
 PYROS = {
     name: getattr(autoguide, name)
     for name in (
@@ -30,13 +34,20 @@ PYROS = {
         "AutoNormalMessenger",
     )
 }
-every_guide = pytest.mark.parametrize("family", (OURS | PYROS).values(), ids=list(OURS | PYROS))
-our_guides = pytest.mark.parametrize("family", OURS.values(), ids=list(OURS))
+
+
+def each_of(families, but=()):
+    chosen = {name: family for name, family in families.items() if name not in but}
+    return pytest.mark.parametrize("family", chosen.values(), ids=list(chosen))
+
+
+every_guide = each_of(OURS | PYROS)
+every_bound = each_of(OURS | PYROS, but=WITHOUT_FREE_ENERGY)
 
 
 def network_case(dtype=torch.float32):
     x = torch.randn(40, 2, dtype=dtype)
-    return bnn.BNN(mlp(2, 5, 1).to(dtype), bnn.likelihoods.Gaussian()), x, x[:, :1].sin()
+    return bnn.BNN(mlp(2, 12, 1).to(dtype), bnn.likelihoods.Gaussian()), x, x[:, :1].sin()
 
 
 def constrained(x, y=None):
@@ -49,7 +60,7 @@ def constrained(x, y=None):
         pyro.sample("y", dist.Normal((share * x * weights[0]) @ out, scale.sum()), obs=y)
 
 
-@every_guide
+@every_bound
 def test_it_fits_compiled_to_the_exact_posterior(family):
     case = Linear.simulate(orthogonal=True)
     fit = bnn.svi(case.model, family(case.model), case.x, case.y, particles=4, seed=0)
@@ -58,7 +69,7 @@ def test_it_fits_compiled_to_the_exact_posterior(family):
     assert fit.free_energy(seed=0).value == pytest.approx(case.free_energy, abs=0.1)
 
 
-@every_guide
+@every_bound
 def test_its_free_energy_on_constrained_sites_is_stock_pyros(family):
     x, y = torch.randn(20, 3), torch.randn(20)
     fit = quick_fit(constrained, x, y, family(constrained), steps=400, engine="compiled")
@@ -67,7 +78,7 @@ def test_its_free_energy_on_constrained_sites_is_stock_pyros(family):
     estimate = fit.free_energy(seed=0)
     error = np.hypot(estimate.stderr, stock.std() / 200**0.5)
     assert abs(estimate.value - stock.mean()) < 4 * error
-    assert abs(estimate.value - fit.history["loss"].iloc[-50:].mean()) < 1
+    assert abs(fit.training_objective(seed=0).value - fit.history["loss"].iloc[-50:].mean()) < 1
     torch.testing.assert_close(fit.sample(7)["weights"].sum(-1), torch.ones(7, 2))
 
 
@@ -127,7 +138,7 @@ def test_its_export_survives_netcdf(family, tmp_path):
     assert (tree.attrs["approximate"], tree.attrs["inference_method"]) == (1, "svi")
 
 
-@our_guides
+@each_of(OURS, but=WITHOUT_FREE_ENERGY)
 def test_it_runs_under_stock_pyro(family):
     case = Linear.simulate(orthogonal=True)
     family(case.model)(case.x[:, :2], case.y)  # Leaves parameters of the same names in the store.
@@ -142,10 +153,11 @@ def test_it_runs_under_stock_pyro(family):
     assert fit.free_energy(seed=0).value == pytest.approx(case.free_energy, abs=0.2)
 
 
-@our_guides
+@each_of(OURS)
 def test_it_refuses_a_discrete_site_by_name(family):
     def model(x, y=None):
-        pyro.sample("y", dist.Normal(pyro.sample("on", dist.Bernoulli(0.5)), 1.0), obs=y)
+        on, w = pyro.sample("on", dist.Bernoulli(0.5)), pyro.sample("w", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(on * x @ w.expand(2), 1.0).to_event(1), obs=y)
 
     with pytest.raises(ValueError, match="'on' is discrete"):
-        quick_fit(model, None, {"y": torch.zeros(())}, family(model))
+        quick_fit(model, torch.randn(3, 2), torch.zeros(3), family(model))

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_bnn as bnn
 from pyro_bnn.guides import Dropout
-from pyro_bnn.guides.dropout_masks import Request, SharedMasks
+from pyro_bnn.guides.dropout.masks import Request, SharedMasks
 
 
 class Net(nn.Module):

@@ -34,10 +34,10 @@ _NO_DENSITY = (
 
 
 class Implicit(Factorised):
-    """`w = g(z) + σ ε`, for a neural network g of normal noise z (Uppal et al., 2023).
+    """`w = g(z) + s ε`, for a neural network g of normal noise z (Uppal et al., 2023).
 
     g is a trunk that all sites share, which is what correlates layers, with a head for each site:
-    dense, or for a large tensor a matrix layer. σ is learned for each weight, so mean-field is a
+    dense, or for a large tensor a matrix layer. s is learned for each weight, so mean-field is a
     special case. Training linearises g to get the entropy, which is no bound; the posterior's
     `free_energy()` is a true one.
 
@@ -48,7 +48,7 @@ class Implicit(Factorised):
         log_det: `"exact"`; `"probe"`, an unbiased matrix-free estimate; or `"smallest"`, the
             matrix-free bound from the smallest singular value. By default exact up to 256
             dimensions of z, and probed beyond.
-        options: As for `MeanField`; `init_scale` is σ at the start.
+        options: As for `MeanField`; `init_scale` is s at the start.
     """
 
     trains_on_bound = False
@@ -82,7 +82,7 @@ class Implicit(Factorised):
         mixing = nn.init.orthogonal_(torch.empty(sum(dense), latent))
         mixings = nn.functional.normalize(mixing).split(dense)
         spreads, unit = self._spreads(description), 0.1 if large else 1.0
-        self.heads = nn.ModuleList(
+        self.heads: Any = nn.ModuleList(
             DenseHead(own, spreads[name], unit) if len(own) else MatrixHead(loc.shape, latent, unit)
             for name, loc, own in zip(self.sites, locs, mixings, strict=True)
         ).to(locs[0])

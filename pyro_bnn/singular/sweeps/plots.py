@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -11,10 +10,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
-from ...diagnostics.plots.style import GUIDE_LINE, legend, literal, panels, some
+from ...diagnostics.plots.style import GUIDE_LINE, legend, literal, panels, shades, some, styled
 from .slopes import error_line, free_energy_line
 
 
+@styled()
 def coefficients(table: pd.DataFrame, found: pd.DataFrame) -> Figure:
     """Each method's two slopes with their intervals, beside λ."""
     colours = _colours(table)
@@ -34,6 +34,7 @@ def coefficients(table: pd.DataFrame, found: pd.DataFrame) -> Figure:
     return figure
 
 
+@styled()
 def scaling(table: pd.DataFrame, found: pd.DataFrame) -> Figure:
     """Every cell, with the lines whose slopes are the coefficients."""
     colours = _colours(table)
@@ -75,8 +76,7 @@ def _grid(
 
 def _colours(table: pd.DataFrame) -> dict[str, Any]:
     methods = table["method"].unique()
-    palette = matplotlib.colormaps["tab10" if len(methods) <= 10 else "tab20"]
-    return {method: palette(index % palette.N) for index, method in enumerate(methods)}
+    return dict(zip(methods, shades(len(methods)), strict=True))
 
 
 PLOTS = {"coefficients": coefficients, "scaling": scaling}

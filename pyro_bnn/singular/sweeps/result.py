@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, overload
 
 import pandas as pd
 
-from ...diagnostics.comparison import _inert as inert
+from ...diagnostics.text import inert
 from .slopes import LEVEL, error_line, free_energy_line
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .dropout_masks import Masks, Request
+from .masks import Masks, Request
 
 # Minus the value at which SELU saturates, which alpha dropout gives to a dropped unit.
 _SATURATION = 1.7580993408473766

@@ -12,16 +12,16 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from ..distributions.tools import typical_value
-from ..model.bnn import BNN
-from ..model.data import Data, as_called
-from ..model.description import describe
-from ..model.sites import Message, Sites
-from ..model.snapshot import without_handlers
-from ..runtime import seeded
-from .dropout_calls import OwnDropout
-from .dropout_insertion import LAYERS, InsertedDropout, matches
-from .dropout_masks import (
+from ...distributions.tools import typical_value
+from ...model.bnn import BNN
+from ...model.data import Data, as_called
+from ...model.description import describe
+from ...model.sites import Message, Sites
+from ...model.snapshot import without_handlers
+from ...runtime import seeded
+from .calls import OwnDropout
+from .insertion import LAYERS, InsertedDropout, matches
+from .masks import (
     KEY_SIZE,
     Layout,
     Masks,
@@ -30,7 +30,7 @@ from .dropout_masks import (
     independent_masks,
     no_masks,
 )
-from .dropout_network import Setting, find_setting
+from .network import Setting, find_setting
 
 KEY = "dropout_key"
 

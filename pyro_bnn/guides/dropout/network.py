@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from ..model.bnn import BNN
-from .dropout_calls import OwnDropout
+from ...model.bnn import BNN
+from .calls import OwnDropout
 
 
 class Setting(NamedTuple):

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import biject_to
 
-from ..distributions.tools import is_positive
-from ..model.description import Description
-from ..model.sites import Message, run, total_log_prob
-from .base import Guide
-from .dropout_model import KEY, Dropped, Unmasked, independent_rows
+from ...distributions.tools import is_positive
+from ...model.description import Description
+from ...model.sites import Message, run, total_log_prob
+from ..base import Guide
+from ..factorised import key
+from .model import KEY, Dropped, Unmasked, independent_rows
 
 
 class Dropout(Guide):
@@ -72,7 +73,7 @@ class Dropout(Guide):
             raise ValueError("Dropout acts inside the model, so it cannot be part of another guide")
         for name in self.points:
             start = self.unconstrain(name, self.init_loc.get(name, self.sites[name].start))
-            self.register_parameter(_key(name), nn.Parameter(start))
+            self.register_parameter(key("loc", name), nn.Parameter(start))
         self.init_loc = {}
 
     @property
@@ -82,7 +83,7 @@ class Dropout(Guide):
 
     def loc(self, name: str) -> Tensor:
         """A site's value, in unconstrained space."""
-        return getattr(self, _key(name))
+        return getattr(self, key("loc", name))
 
     def draw(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         # The key is a point too, as it has no part in the loss and gives the guide no density.
@@ -138,13 +139,9 @@ def _rates(p: Any) -> dict[str, float] | None:
         return None
     rates = dict(p) if isinstance(p, Mapping) else {"*": p}
     valid = all(isinstance(rate, Real) and 0 <= float(rate) < 1 for rate in rates.values())
-    if not (valid and any(rates.values()) and all(isinstance(key, str) for key in rates)):
+    if not (valid and any(rates.values()) and all(isinstance(name, str) for name in rates)):
         raise ValueError(
             "p must be a probability above 0 and below 1, or a dict from names and patterns to "
             f"probabilities below 1 that are not all 0, not {p!r}"
         )
-    return {key: float(rate) for key, rate in rates.items()}
-
-
-def _key(site: str) -> str:
-    return f"loc:{site.replace('.', '/')}"  # torch forbids dots in a parameter's name.
+    return {name: float(rate) for name, rate in rates.items()}

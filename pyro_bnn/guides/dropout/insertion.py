@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .dropout_calls import OwnDropout
-from .dropout_masks import Masks, Request
+from .calls import OwnDropout
+from .masks import Masks, Request
 
 _FIRST = (
     *(functional.linear, functional.conv1d, functional.conv2d, functional.conv3d),
