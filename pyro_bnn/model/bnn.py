@@ -129,7 +129,9 @@ class BNN:
     def _draw(self, name: str, layer_latents: dict[str, Tensor]) -> Tensor:
         own = self._weights[name]
         layer = name[: name.rfind(".") + 1]
-        weight = Weight(own, self._fan_ins[name], partial(_layer_latent, layer_latents, layer))
+        fan_in = self._fan_ins[name]
+        scale = self._likelihood.prior_gain * fan_in**-0.5 if fan_in > 1 else 1.0
+        weight = Weight(own, fan_in, scale, partial(_layer_latent, layer_latents, layer))
         prior = self._priors[name].distribution(weight)
         shape = own.shape[: own.dim() - len(prior.event_shape)]
         value = pyro.sample(

@@ -35,6 +35,9 @@ class Likelihood(ABC):
     function.
     """
 
+    prior_gain = 1.0
+    """What multiplies the default prior scale of the network's matrices and kernels."""
+
     def __init__(self, *, output: Output = None) -> None:
         self.output = output
 
@@ -151,6 +154,8 @@ class Heteroscedastic(Likelihood):
 class Categorical(Likelihood):
     """Class labels, from logits along `dim`. Labels equal to `ignore_index` are not scored."""
 
+    prior_gain = 2.0
+
     def __init__(
         self, *, dim: int = -1, ignore_index: int | None = None, output: Output = None
     ) -> None:
@@ -174,6 +179,8 @@ class Categorical(Likelihood):
 
 class Bernoulli(Likelihood):
     """Labels of 0 or 1, from logits; several outputs make it multi-label."""
+
+    prior_gain = 2.0
 
     def distribution(self, output: Tensor) -> Any:
         return dist.Bernoulli(logits=output)

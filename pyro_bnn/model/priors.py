@@ -1,7 +1,8 @@
 """Priors over a network's weights. Any Pyro distribution serves as one too.
 
 With `scale=None`, a tensor's scale is `1 / sqrt(fan_in)`, which keeps the signal's size from layer
-to layer. Biases, embeddings and other vectors have a fan-in of one.
+to layer. Biases, embeddings and other vectors have a fan-in of one. Logits must grow well beyond
+one to be confident, so a classifier's matrices and kernels get twice that scale.
 """
 
 from abc import ABC, abstractmethod
@@ -26,6 +27,8 @@ class Weight:
     value: Tensor
     """The network's own value, for its shape, type and device."""
     fan_in: int
+    scale: float
+    """The default for this fan-in and likelihood."""
     layer_latent: Callable[[str, Any], Tensor]
     """`layer_latent(name, distribution)` draws a site that the layer's tensors share."""
 
@@ -53,7 +56,7 @@ class _LocationScale(Prior):
             require_positive("scale", self.scale)
 
     def _parameters(self, weight: Weight) -> tuple[Tensor, Tensor]:
-        scale = weight.fan_in**-0.5 if self.scale is None else self.scale
+        scale = weight.scale if self.scale is None else self.scale
         return weight.number(self.loc), weight.number(scale)
 
 
@@ -105,7 +108,7 @@ class ScaleMixture(Prior):
             raise ValueError(f"weight must lie between 0 and 1, not {self.weight!r}")
 
     def distribution(self, weight: Weight) -> Any:
-        wide = self.wide or weight.fan_in**-0.5
+        wide = self.wide or weight.scale
         narrow = self.narrow or wide / 10
         return NormalScaleMixture(
             weight.number(self.weight), weight.number(wide), weight.number(narrow)
@@ -114,7 +117,7 @@ class ScaleMixture(Prior):
 
 @dataclass(frozen=True, kw_only=True)
 class Hierarchical(Prior):
-    """Normal weights of scale `s / sqrt(fan_in)`, with one latent `s` for each layer.
+    """Normal weights of the default scale times `s`, with one latent `s` for each layer.
 
     The site of `s` is `"<layer>.prior_scale"`. Its prior `scale` is `LogNormal(0, 1)` by default.
     """
@@ -129,7 +132,7 @@ class Hierarchical(Prior):
         zero, one = weight.number(0.0), weight.number(1.0)
         hyperprior = dist.LogNormal(zero, one) if self.scale is None else cast(self.scale, zero)
         scale = weight.layer_latent("prior_scale", hyperprior)
-        return dist.Normal(zero, scale * weight.fan_in**-0.5)
+        return dist.Normal(zero, scale * weight.scale)
 
 
 class Fixed(Prior):

@@ -148,14 +148,8 @@ def test_default_fits_are_within_five_points_of_the_plain_network(digits, make):
         adam.step()
     plain = (net(test_x).argmax(1) == test_y).float().mean()
     for family in (MeanField, Tilted):
-        fit = bnn.svi(model, family(model), x, y, seed=0)
+        fit = bnn.svi(model, family(model), x, y, batch_size=100, seed=0)
         accuracy = bnn.classification.accuracy(fit.predict(test_x, draws=100, seed=0), test_y)
-        print(
-            plain,
-            accuracy,
-            fit.diagnostics.steps,
-            bnn.classification.calibration_error(fit.predict(test_x, draws=100, seed=0), test_y),
-        )
         assert accuracy.value > plain - 0.05
         history = fit.history
         assert (history["fit"] + history["kl"] - history["loss"]).abs().max() < 0.1
