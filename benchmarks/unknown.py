@@ -18,8 +18,8 @@ from pyro_bnn import classification
 
 from . import fashion
 
-HELD_OUT = torch.tensor([7, 8, 9])
-"""Sneakers, bags and ankle boots."""
+HELD_OUT = torch.tensor([2, 5, 8])
+"""Every third class: pullovers, sandals and bags."""
 STEPS, BATCH, DRAWS = 4000, 128, 30
 GUIDES = {
     "mean-field": bnn.guides.MeanField,
@@ -38,8 +38,8 @@ def network(seed):
     )
 
 
-def lifted(net):
-    return bnn.BNN(net, bnn.likelihoods.Categorical())
+def lifted(net, scale=None):
+    return bnn.BNN(net, bnn.likelihoods.Categorical(), prior=bnn.priors.Normal(scale))
 
 
 @cache
@@ -58,13 +58,13 @@ def plain(x, y, seed):
     return bnn.from_draws(lifted(net), weights), time.perf_counter() - started
 
 
-def fit(method, x, y):
+def fit(method, x, y, scale):
     if method == "plain":
         return plain(x, y, 0)
     if method == "ensemble":
         members, seconds = zip(*(plain(x, y, seed) for seed in range(5)), strict=True)
         return bnn.ensemble(members), sum(seconds)
-    model = lifted(network(0))
+    model = lifted(network(0), scale)
     posterior = bnn.svi(model, GUIDES[method](model), x, y, steps=STEPS, batch_size=BATCH, seed=0)
     return posterior, posterior.diagnostics.seconds
 
@@ -75,15 +75,17 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--validate", action="store_true")
     parser.add_argument("--method", action="append", choices=methods)
+    parser.add_argument("--prior-scale", type=float, default=0.3)
     options = parser.parse_args()
     (x, y), (test_x, test_y) = fashion.load("train"), fashion.load("t10k")
     if options.validate:
         x, y, test_x, test_y = x[5000:], y[5000:], x[:5000], y[:5000]
     fitted, known = ~torch.isin(y, HELD_OUT), ~torch.isin(test_y, HELD_OUT)
-    x, y, targets = x[fitted], y[fitted], test_y[known]
+    x = x[fitted]
+    y, targets = (labels.unique(return_inverse=True)[1] for labels in (y[fitted], test_y[known]))
     predictions, strange = {}, {}
     for method in options.method or methods:
-        posterior, seconds = fit(method, x, y)
+        posterior, seconds = fit(method, x, y, options.prior_scale)
         predict = partial(posterior.predict, draws=DRAWS if method in GUIDES else None, seed=0)
         own = predictions[method] = predict(test_x[known])
         strange[method] = predict(test_x[~known])
@@ -93,6 +95,9 @@ def main():
             "log density": bnn.Estimate.of_mean(own.log_prob(targets)),
             "calibration error": classification.calibration_error(own, targets),
             "AUROC": classification.auroc(own, strange[method]),
+            "by information": classification.auroc(
+                own, strange[method], score="mutual_information"
+            ),
         }
         text = ", ".join(f"{name} {e.value:.4f} ± {e.stderr:.4f}" for name, e in scores.items())
         errors = f"error {risk.risk_at(1):.4f}, and {risk.risk_at(0.8):.4f} on the surest 80%"
