@@ -28,6 +28,8 @@ class Guide(nn.Module, ABC):
 
     particles = 1
     """How many draws a step `svi` takes by default."""
+    patience = 0
+    """The fewest steps that a compiled fit searches, for a family whose loss pauses on plateaus."""
     tempering = 0
     """The steps over which a new fit brings the likelihood in, so that it follows several modes."""
     needs_all_rows = False

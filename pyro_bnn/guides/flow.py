@@ -44,6 +44,7 @@ class Flow(FlatGuide):
     """
 
     particles = 10
+    patience = 3000
     base_parameters: Tensor
     base_moments: Tensor
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..compile import CompileError
+from ..guides import Guide
 from ..model.faults import explain_failure
 from ..objectives.elbo import run_guide
 from ..posterior.base import Posterior
@@ -155,9 +156,9 @@ class Fit:
         rows = dataset.description.rows.count / training.batches.scale
         size = sum(value.numel() for value in self.current.values())
         # Updating a parameter costs about as much as using a weight on 50 rows.
-        return shortest_search(
-            int(rows * training.particles * dataset.description.size + 50 * size)
-        )
+        work = int(rows * training.particles * dataset.description.size + 50 * size)
+        patience = training.guide.patience if isinstance(training.guide, Guide) else 0
+        return max(shortest_search(work), patience)
 
     def _go_eager(self, error: CompileError) -> None:
         if self.wanted_engine == "compiled":
