@@ -45,7 +45,7 @@ def lifted(net, scale=None):
 @cache
 def plain(x, y, seed):
     """Adam on the cross entropy under a cosine schedule, as a posterior, with its seconds."""
-    net, started = network(seed), time.perf_counter()
+    net, started = network(seed), time.process_time()
     adam = torch.optim.Adam(net.parameters(), 2e-3, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, STEPS)
     epochs = [torch.randperm(len(x)) for _ in range(STEPS * BATCH // len(x) + 1)]
@@ -55,7 +55,7 @@ def plain(x, y, seed):
         adam.step()
         schedule.step()
     weights = {name: value[None] for name, value in net.named_parameters()}
-    return bnn.from_draws(lifted(net), weights), time.perf_counter() - started
+    return bnn.from_draws(lifted(net), weights), time.process_time() - started
 
 
 def fit(method, x, y, scale):
@@ -64,9 +64,9 @@ def fit(method, x, y, scale):
     if method == "ensemble":
         members, seconds = zip(*(plain(x, y, seed) for seed in range(5)), strict=True)
         return bnn.ensemble(members), sum(seconds)
-    model = lifted(network(0), scale)
+    model, started = lifted(network(0), scale), time.process_time()
     posterior = bnn.svi(model, GUIDES[method](model), x, y, steps=STEPS, batch_size=BATCH, seed=0)
-    return posterior, posterior.diagnostics.seconds
+    return posterior, time.process_time() - started
 
 
 def main():
@@ -101,7 +101,7 @@ def main():
         }
         text = ", ".join(f"{name} {e.value:.4f} ± {e.stderr:.4f}" for name, e in scores.items())
         errors = f"error {risk.risk_at(1):.4f}, and {risk.risk_at(0.8):.4f} on the surest 80%"
-        print(f"{method}: {text}, {errors}, {seconds:.0f} s", flush=True)
+        print(f"{method}: {text}, {errors}, {seconds:.0f} s of CPU", flush=True)
     figures = {
         "reliability": bnn.plots.reliability(predictions, targets),
         "risk_coverage": bnn.plots.risk_coverage(predictions, targets),

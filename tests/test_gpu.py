@@ -114,8 +114,10 @@ def test_a_recurrent_network_fits_eagerly_too():
         bnn.guides.Collapsed,
         partial(bnn.guides.Flow, base="generalized_gamma", couplings=2),
         partial(bnn.guides.Flow, base="truncated_generalized_gamma", couplings=2),
+        bnn.guides.Tilted,
+        bnn.guides.Implicit,
     ],
-    ids=["full", "collapsed", "gamma", "truncated"],
+    ids=["full", "collapsed", "gamma", "truncated", "tilted", "implicit"],
 )
 def test_every_guide_follows_the_device(engine, family):
     x = torch.randn(200, 2)
@@ -123,4 +125,27 @@ def test_every_guide_follows_the_device(engine, family):
     fit = bnn.svi(model, family(model), x, x[:, 0] + 0.3 * torch.randn(200), steps=3000, seed=0)
     assert fit.diagnostics.engine == engine, fit.diagnostics.engine_reason
     assert (fit.predict(x).mean[:, 0].cpu() - x[:, 0]).abs().mean() < 0.2
-    assert fit.free_energy(seed=0).value == pytest.approx(fit.history["loss"][-200:].mean(), abs=1)
+    loss = fit.history["loss"][-200:].mean()
+    assert fit.training_objective(seed=0).value == pytest.approx(loss, abs=1)
+    assert fit.free_energy(seed=0).value > loss - 1
+    moved = {name: draws.cpu() for name, draws in fit.sample(50, seed=0).items()}
+    on_cpu = bnn.from_draws(bnn.BNN(mlp(2, 3, 1), bnn.likelihoods.Gaussian()), moved)
+    assert (on_cpu.predict(x).mean[:, 0] - x[:, 0]).abs().mean() < 0.2
+
+
+def test_dropout_follows_the_device(engine):
+    x = torch.randn(200, 2)
+    model = bnn.BNN(mlp(2, 30, 1).cuda(), bnn.likelihoods.Gaussian(), prior=bnn.priors.Normal(1.0))
+    fit = bnn.svi(model, bnn.guides.Dropout(model, p=0.05), x, x[:, 0], steps=1000, seed=0)
+    assert fit.diagnostics.engine == engine, fit.diagnostics.engine_reason
+    assert (fit.predict(x, draws=50).mean[:, 0].cpu() - x[:, 0]).abs().mean() < 0.2
+
+
+def test_a_sweep_maps_its_seeds_on_the_device():
+    def simulate(n):
+        x = torch.randn(n, 3)
+        return x, x.sum(1, keepdim=True) + 0.5 * torch.randn(n, 1)
+
+    problem = bnn.singular.Problem(linear_on("cuda")[1], simulate)
+    table = bnn.singular.sweep(problem, {"m": MeanField}, sizes=[200], seeds=3).table
+    assert table["test_log_density"].between(-0.8, -0.68).all()

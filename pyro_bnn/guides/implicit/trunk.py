@@ -11,16 +11,17 @@ from torch import Tensor, nn
 # A step of a bias moves mass between modes. That gradient is very noisy, and a mode that loses its
 # mass never gets it back, so the biases move slowly.
 _BIAS_GAIN = 0.05
-_BLOCKS = 2
+# The first block's units start centred, to part modes evenly; the second's start apart, to bend.
+_BIAS_SPREADS = (0.025, 1.0)
 
 
 class _Block(nn.Module):
     """`z + Σ c w tanh(s (w·z + b))`, with c and s positive. A steep unit parts two modes."""
 
-    def __init__(self, latent: int, width: int) -> None:
+    def __init__(self, latent: int, width: int, bias_spread: float) -> None:
         super().__init__()
         self.directions = nn.Parameter(torch.randn(latent, width))
-        self.bias = nn.Parameter(torch.randn(width) * 0.5)
+        self.bias = nn.Parameter(torch.randn(width) * (bias_spread / _BIAS_GAIN))
         self.log_steepness = nn.Parameter(torch.zeros(width))
         self.log_height = nn.Parameter(torch.full((width,), 2 / width).log())
 
@@ -39,7 +40,7 @@ class Trunk(nn.Module):
 
     def __init__(self, latent: int, width: int) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(_Block(latent, width) for _ in range(_BLOCKS))
+        self.blocks = nn.ModuleList(_Block(latent, width, spread) for spread in _BIAS_SPREADS)
 
     def forward(self, z: Tensor, tangents: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The features, and the Jacobian's product with each row of `tangents`, in `z`'s type."""
