@@ -8,13 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import distributions, guides, singular
+    from .diagnostics import classification
+    from .diagnostics import figures as plots
     from .diagnostics.comparison import Comparison, compare
+    from .diagnostics.correlation import Correlations, correlations
+    from .diagnostics.signal import signal_propagation
     from .inference.laplace import laplace
     from .inference.nuts import nuts
     from .inference.svi import FitError, svi
     from .model import likelihoods, priors
     from .model.bnn import BNN
     from .posterior.base import Posterior
+    from .posterior.ensemble import ensemble
     from .posterior.estimate import Estimate
     from .posterior.moments import from_moments
     from .posterior.prediction import Prediction
@@ -23,12 +28,16 @@ if TYPE_CHECKING:
 __all__ = [
     "BNN",
     "Comparison",
+    "Correlations",
     "Estimate",
     "FitError",
     "Posterior",
     "Prediction",
+    "classification",
     "compare",
+    "correlations",
     "distributions",
+    "ensemble",
     "from_draws",
     "from_guide",
     "from_moments",
@@ -36,33 +45,41 @@ __all__ = [
     "laplace",
     "likelihoods",
     "nuts",
+    "plots",
     "prior",
     "priors",
+    "signal_propagation",
     "singular",
     "svi",
 ]
 
 _MODULES = {
+    "classification": "diagnostics.classification",
     "distributions": "distributions",
     "guides": "guides",
     "likelihoods": "model.likelihoods",
+    "plots": "diagnostics.figures",
     "priors": "model.priors",
     "singular": "singular",
 }
 _HOMES = {
     "BNN": "model.bnn",
     "Comparison": "diagnostics.comparison",
+    "Correlations": "diagnostics.correlation",
     "Estimate": "posterior.estimate",
     "FitError": "inference.svi",
     "Posterior": "posterior.base",
     "Prediction": "posterior.prediction",
     "compare": "diagnostics.comparison",
+    "correlations": "diagnostics.correlation",
+    "ensemble": "posterior.ensemble",
     "from_draws": "posterior.sources",
     "from_guide": "posterior.sources",
     "from_moments": "posterior.moments",
     "laplace": "inference.laplace",
     "nuts": "inference.nuts",
     "prior": "posterior.sources",
+    "signal_propagation": "diagnostics.signal",
     "svi": "inference.svi",
 }
 

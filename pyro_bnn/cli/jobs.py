@@ -26,9 +26,11 @@ class Job:
     truth: Problem | None = None
     input_names: list[str] | None = None
     target_name: str | None = None
+    point_model: Callable[..., Any] | None = None
+    """Under a fixed prior, for methods whose point weights would collapse a learned one."""
 
 
-def problem_job(source: str, rows: int, seed: int) -> Job:
+def load_problem(source: str, seed: int) -> Problem:
     path = Path(source)
     if path.is_file():
         with seeded(derive_seed(seed, 0)):
@@ -43,6 +45,11 @@ def problem_job(source: str, rows: int, seed: int) -> Job:
         raise click.ClickException(
             f"{source!r} is neither a file nor a built-in problem ({', '.join(PROBLEMS)})"
         )
+    return problem
+
+
+def problem_job(source: str, rows: int, seed: int) -> Job:
+    problem = load_problem(source, seed)
     train = problem.data(rows, seed=derive_seed(seed, 1))
     test = problem.data(min(5 * rows, SIMULATED_TEST_ROWS), seed=derive_seed(seed, 2))
     return Job(problem.model, train, test, truth=problem)
@@ -66,4 +73,5 @@ def table_job(
         (x[test], y[test]),
         input_names=table.input_names,
         target_name=table.target_name,
+        point_model=table_model(x[train], y[train], classes, hidden, seed, fixed_prior=True),
     )

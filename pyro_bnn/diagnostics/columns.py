@@ -8,8 +8,10 @@ from functools import partial
 import numpy as np
 
 from ..posterior.estimate import Estimate
-from . import scores
+from ..posterior.variational import GuidePosterior
+from . import scores, selective
 from .blank import Blank
+from .classes import uncertainty
 from .fit import Fit
 from .loo import MAX_PARETO_K, importance_k
 from .output import Output
@@ -35,6 +37,8 @@ def columns_of(study: Study) -> Iterator[Column]:
     yield Column("free_energy", free_energy)
     if study.true_log_prob is not None:
         yield Column("normalised_free_energy", normalised_free_energy)
+    if not all(getattr(fit.posterior, "trains_on_bound", True) for fit in study.fits):
+        yield Column("training_objective", training_objective)
     yield Column("variational_gap", variational_gap)
     yield Column("importance_bound", importance_bound)
     yield Column("importance_k", importance_pareto_k, has_error=False)
@@ -50,6 +54,10 @@ def columns_of(study: Study) -> Iterator[Column]:
         "calibration_error", partial(on_test, scores.calibration_error, True), classes
     )
     yield from per_output("accuracy", partial(on_test, scores.accuracy, True), classes)
+    yield from per_output("brier_score", partial(on_test, scores.brier_score, True), classes)
+    yield from per_output("risk_area", partial(on_test, selective.risk_area, True), classes)
+    if study.ood is not None:
+        yield from per_output("ood_auroc", ood_auroc, classes)
     yield from per_output("distance", distance, list(study.outputs))
     yield from _per_site("mean_error", partial(on_draws, scores.mean_error), study.sites)
     yield from _per_site("spread_ratio", partial(on_draws, scores.spread_ratio), study.sites)
@@ -68,6 +76,13 @@ def free_energy(study: Study, fit: Fit) -> Estimate:
         if fit.free_energy.is_bound:
             raise Blank(f"the annealing runs disagree, and give only {fit.free_energy}")
     return fit.free_energy
+
+
+def training_objective(study: Study, fit: Fit) -> Estimate:
+    study.require_same_rows(fit)
+    if not isinstance(fit.posterior, GuidePosterior) or fit.posterior.trains_on_bound:
+        raise Blank("it has no objective but its free energy")
+    return fit.posterior.training_objective(draws=fit.draws, seed=fit.seed)
 
 
 def variational_gap(study: Study, fit: Fit) -> Estimate:
@@ -108,7 +123,7 @@ def generalisation_gap(study: Study, fit: Fit) -> Estimate:
 
 
 def generalisation_error(study: Study, fit: Fit) -> Estimate:
-    return Estimate.of_mean(study.true_test_log_prob - fit.test_log_prob)
+    return Estimate.of_divergence(study.true_test_log_prob - fit.test_log_prob)
 
 
 def elpd_loo(study: Study, fit: Fit) -> Estimate:
@@ -131,6 +146,13 @@ def on_test(
     if output.is_classes != classes:
         raise Blank(f"its model predicts {'classes' if output.is_classes else 'numbers'}")
     return score(output)
+
+
+def ood_auroc(study: Study, fit: Fit, site: str) -> Estimate:
+    if not fit.prediction(site).is_classes:
+        raise Blank("its model predicts numbers")
+    both = fit.prediction(site), fit.strange(site)
+    return selective.auroc_between(*(uncertainty(p, "entropy", per_element=False) for p in both))
 
 
 def distance(study: Study, fit: Fit, site: str) -> Estimate:

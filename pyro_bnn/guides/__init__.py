@@ -2,8 +2,20 @@
 
 from .base import Guide
 from .collapsed import Collapsed
+from .dropout import Dropout
 from .flow import Flow
 from .full_covariance import FullCovariance
+from .implicit import Implicit
 from .mean_field import MeanField
+from .tilted import Tilted
 
-__all__ = ["Collapsed", "Flow", "FullCovariance", "Guide", "MeanField"]
+__all__ = [
+    "Collapsed",
+    "Dropout",
+    "Flow",
+    "FullCovariance",
+    "Guide",
+    "Implicit",
+    "MeanField",
+    "Tilted",
+]

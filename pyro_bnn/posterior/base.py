@@ -9,7 +9,6 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyro
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -23,14 +22,15 @@ from ..model.sites import Message, by_row, element_log_prob, is_deterministic, r
 from ..runtime import derive_seed, require_count, require_positive, resolve_seed
 from .diagnostics import Diagnostics
 from .estimate import Estimate
-from .evaluation import Evaluation, Run, concatenate
+from .evaluation import Evaluation, Runner, concatenate
 from .gaussian.calibration import fit_scale
-from .gaussian.prediction import GaussianPrediction, scoring
-from .gaussian.predictor import Method, Passes, Predictor, Rows, TooManyOutputs
+from .gaussian.prediction import GaussianPrediction, predict, scoring
+from .gaussian.predictor import Method, Passes, Predictor, TooManyOutputs
 from .gaussian.serving import as_module
 from .gaussian.trace import signature
 from .gaussian.weights import GaussianWeights
 from .input_noise import InputNoise
+from .new_rows import NewRows, Rows, choose_site
 from .outputs import mean_of
 from .prediction import Prediction, log_predictive
 from .sensitivity import Sensitivity, sensitivity
@@ -150,16 +150,17 @@ class Posterior(ABC):
         n, seed = require_count("n", n), resolve_seed(seed)
         draws = concatenate(self._chunks(n, seed))
         if self._dataset is not None:
-            site = self._choose_site(self._dataset, site)
+            site = choose_site(self._dataset, site)
             for name in self._dataset.description.row_latents:
                 draws.pop(name, None)
 
         def function(index: int, x: Any) -> Tensor:
             values = {name: value[index] for name, value in draws.items()}
             data = bind(self._model, self._checked(x), None, hidden=self._hidden.targets)
-            one: Run = partial(run, self._model)
-            if self._linearises:
-                one = self._predictor.linearised_run(self._model, self._parameters, data)
+            runner = self._runner
+            one = (
+                runner(self._model, self._parameters, data) if runner else partial(run, self._model)
+            )
             with self._parameters.running(derive_seed(seed, 2, index)):
                 sites = one(data, values)
             name = site or [n for n in sites if not is_deterministic(sites[n])][-1]
@@ -202,23 +203,24 @@ class Posterior(ABC):
         chosen = self._method(method, covariance)
         draws = None if draws is None else require_count("draws", draws)
         x = x.detach().clone() if type(x) is Tensor else copy_inputs(x)
+        x_variance = None if x_variance is None else copy_inputs(x_variance)
         if chosen.name != "sampling":
             seed = 0 if seed is None else resolve_seed(seed)
-            with suppress(TooManyOutputs):  # Draws of the linearised network stand in.
-                return self._from_moments(x, chosen, site, x_variance, draws, seed, progress)
-        seed = resolve_seed(seed)
-        rows, name = self._to_predict(partial(self._rows, seed=seed), x, site)
-        noise = InputNoise.of(x_variance, rows.dataset)
-
-        def evaluate(rows: Rows) -> Evaluation:
-            linearised = chosen.name == "linearised"
-            evaluation = self._evaluate(rows, draws, seed, linearised=linearised)
-            return replace(evaluation, progress=progress, noise=noise)
-
-        def with_targets(y: Any) -> Evaluation:
-            return evaluate(self._with_targets(partial(self._rows, seed=seed), x, y, rows, name))
-
-        prediction = Prediction(evaluate(rows), name, with_targets)
+            rows = NewRows(self._known_rows, self._model, self._hidden, x, site)
+            try:
+                return predict(self._predictor, rows, chosen, x_variance, draws, seed, progress)
+            except TooManyOutputs:  # Draws of the linearised network stand in.
+                pass
+        load = partial(self._on_new_rows, draws=draws, seed=resolve_seed(seed), progress=progress)
+        new = NewRows(load, self._model, self._hidden, x, site)
+        changes: dict[str, Any] = {"noise": InputNoise.of(x_variance, new.loaded.dataset)}
+        if method is not None:
+            changes["runner"] = None if method == "sampling" else self._predictor.linearised_run
+        prediction = Prediction(
+            new.loaded.changed(**changes),
+            new.site,
+            lambda y: new.with_targets(y).changed(**changes),
+        )
         prediction.method = chosen.name
         return prediction
 
@@ -238,21 +240,16 @@ class Posterior(ABC):
         """Each new row's log density under the default prediction, jointly over observed sites."""
         method = self._method(None, None)
         seed = 0 if seed is None and method.name != "sampling" else resolve_seed(seed)
-        rows = self._rows(self._model, x, y, seed=seed)
-        names = list(rows.dataset.description.scored_axes)
+        evaluation = self._on_new_rows(self._model, x, y, draws=draws, seed=seed)
+        names = list(evaluation.description.scored_axes)
         if not names:
             raise ValueError("no observed site of the model has rows to score")
-        if (
-            method.name != "sampling"
-            and names == list(rows.dataset.description.of_kind("observed"))[:1]
-        ):
+        if method.name != "sampling" and names == [*evaluation.description.of_kind("observed")][:1]:
             with suppress(TooManyOutputs):
-                passes = Passes(self._predictor, rows, names[0], method)
-                draws = None if draws is None else require_count("draws", draws)
-                return log_predictive(
-                    replace(scoring(passes, draws, seed), integrated="rows"), names
-                )
-        return log_predictive(self._evaluate(rows, draws, seed, linearised=self._linearises), names)
+                rows = Rows(evaluation.dataset, evaluation.parameters)
+                runs = scoring(Passes(self._predictor, rows, names[0], method), draws, seed)
+                return log_predictive(replace(runs, integrated="rows"), names)
+        return log_predictive(evaluation, names)
 
     def calibrate(
         self,
@@ -271,15 +268,14 @@ class Posterior(ABC):
         """
         if method == "sampling":
             raise ValueError("calibrate scales 'single_pass' or 'linearised', not 'sampling'")
-        rows = self._rows(self._model, x, y, seed=0)
-        rows.dataset.description.require_targets()
+        predictor, rows = self._predictor, self._rows(self._model, x, y)
         names = list(rows.dataset.description.scored_axes)
         if len(names) != 1:
             raise ValueError(f"calibrate needs one observed site with rows, not {names}")
 
         def fitted(name: str) -> Method:
             chosen = self._method(name, covariance)._replace(scale=1.0)
-            passes = Passes(self._predictor, rows, names[0], chosen, progress=progress)
+            passes = Passes(predictor, rows, names[0], chosen, progress=progress)
             return chosen._replace(scale=fit_scale(passes))
 
         calibrated = copy.copy(self)
@@ -304,11 +300,11 @@ class Posterior(ABC):
         if x is None and self._dataset is None:
             raise ValueError("as_module needs an example x, since the posterior has no data")
         if x is None:
-            rows = Rows(
-                replace(self.dataset, data=self.dataset.data.without_targets()), self._parameters
-            )
-            return as_module(predictor, rows, self._choose_site(self.dataset, site), method)
-        return as_module(predictor, *self._to_predict(partial(self._rows, seed=0), x, site), method)
+            example = replace(self.dataset, data=self.dataset.data.without_targets())
+            rows = Rows(example, self._parameters)
+            return as_module(predictor, rows, choose_site(example, site), method)
+        new = NewRows(self._rows, self._model, self._hidden, x, site)
+        return as_module(predictor, new.loaded, new.site, method)
 
     def sensitivity(
         self,
@@ -331,10 +327,9 @@ class Posterior(ABC):
             draws: How many draws of the weights the result is averaged over.
         """
         require_positive("tolerance", tolerance)
-        seed = resolve_seed(seed)
-        rows, name = self._to_predict(partial(self._rows, seed=seed), x, site)
-        evaluation = self._evaluate(rows, draws, seed, linearised=self._linearises)
-        return sensitivity(replace(evaluation, progress=progress), name, input, tolerance)
+        load = partial(self._on_new_rows, draws=draws, seed=resolve_seed(seed), progress=progress)
+        new = NewRows(load, self._model, self._hidden, x, site)
+        return sensitivity(new.loaded, new.site, input, tolerance)
 
     def log_likelihood(self, *, draws: int | None = None, seed: int | None = None) -> Tensor:
         """The log likelihood of each fitted row under each draw, shaped (chain, draw, row)."""
@@ -386,8 +381,9 @@ class Posterior(ABC):
 
     def evaluation(self, *, draws: int | None, seed: int) -> Evaluation:
         """The model on the fitted rows, under this posterior."""
-        rows = Rows(self.dataset, self._parameters)
-        return self._evaluate(rows, draws, seed, linearised=self._linearises, new_rows=False)
+        count = self._count(draws)
+        chunks, rows = partial(self._chunks, count, seed), (self.dataset, self._parameters)
+        return Evaluation(*rows, chunks, count, seed, new_rows=False, runner=self._runner)
 
     def by_chain(self, draws: Tensor) -> Tensor:
         """Split the first axis into chains and draws."""
@@ -460,9 +456,9 @@ class Posterior(ABC):
             return GaussianWeights.of_guide(guide, without)
 
     @property
-    def _linearises(self) -> bool:
-        """Whether draws go through the network linearised at their mean, but for "sampling"."""
-        return False
+    def _runner(self) -> Runner | None:
+        """What draws go through by default, if not the model itself."""
+        return None
 
     @cached_property
     def _predictor(self) -> Predictor:
@@ -488,66 +484,29 @@ class Posterior(ABC):
             return fitted
         return Method(name, covariance or "diagonal")
 
-    def _from_moments(
+    def _on_new_rows(
         self,
+        model: Callable[..., Any],
         x: Any,
-        method: Method,
-        site: str | None,
-        x_variance: Any,
+        y: Any,
+        *,
         draws: int | None,
         seed: int,
-        progress: bool | None,
-    ) -> Prediction:
-        predictor, key = self._predictor, None
-        x_variance = None if x_variance is None else copy_inputs(x_variance)
-
-        def passes(*y: Any) -> Passes:
-            rows, name = self._to_predict(self._known_rows, x, site)
-            noise = InputNoise.of(x_variance, rows.dataset)
-            rows = self._with_targets(self._known_rows, x, y[0], rows, name) if y else rows
-            return Passes(predictor, rows, name, method, noise, progress)
-
-        if type(x) is Tensor and x_variance is None:
-            key = x.shape, x.dtype, x.device, method, site
-            if (known := predictor.shortcuts.get(key)) is not None:
-                outputs = [known.program(x.contiguous())]
-                return GaussianPrediction(
-                    outputs, known.description, known.site, method.name, passes, draws, seed
-                )
-        first = passes()
-        prediction = GaussianPrediction.of(first, passes, draws, seed)
-        if key is not None and (shortcut := first.shortcut(x)) is not None:
-            predictor.shortcuts[key] = shortcut
-        return prediction
-
-    def _to_predict(self, load: Callable[..., Rows], x: Any, site: str | None) -> tuple[Rows, str]:
-        try:
-            rows = load(self._model, x, None, hidden=self._hidden)
-        except (AttributeError, TypeError) as error:
-            error.add_note("In a prediction, the model is called with None for its targets.")
-            raise
-        name, description = self._choose_site(rows.dataset, site), rows.dataset.description
-        fixed = description.sites[name].kind == "observed" and description.sites[name].has_value
-        if fixed and x is not None and description.rows.entangled is not None:
-            raise ValueError(
-                f"the model fixes the value of {name!r}; pass it as y to the fit instead"
-            )
-        return rows, name
-
-    def _with_targets(
-        self, load: Callable[..., Rows], x: Any, y: Any, rows: Rows, site: str
-    ) -> Rows:
-        if isinstance(x, DataLoader):
-            if y is not x:
-                raise TypeError("for a DataLoader's rows, pass the same loader in place of y")
-            return load(self._model, x, None)
-        if len(self._hidden.targets) > 1 and not isinstance(y, Mapping):
-            value = torch.as_tensor(y).to(rows.dataset.description.sites[site].typical)
-            return load(pyro.condition(self._model, {site: value}), x, None, hidden=self._hidden)
-        return load(self._model, x, y, hidden=self._hidden)
+        hidden: Hidden | None = None,
+        progress: bool | None = False,
+    ) -> Evaluation:
+        count, rows = self._count(draws), self._rows(model, x, y, seed=seed, hidden=hidden)
+        chunks = partial(self._chunks, count, seed)
+        return Evaluation(*rows, chunks, count, seed, True, progress, runner=self._runner)
 
     def _rows(
-        self, model: Callable[..., Any], x: Any, y: Any, *, seed: int, hidden: Hidden | None = None
+        self,
+        model: Callable[..., Any],
+        x: Any,
+        y: Any,
+        *,
+        seed: int = 0,
+        hidden: Hidden | None = None,
     ) -> Rows:
         outputs, own = None, {}
         if self._dataset is not None:
@@ -576,35 +535,14 @@ class Posterior(ABC):
     ) -> Rows:
         """As `_rows`, but the model is described only once for data of one shape."""
         if isinstance(x, DataLoader):
-            return self._rows(model, x, y, seed=0, hidden=hidden)
+            return self._rows(model, x, y, hidden=hidden)
         data = bind(model, self._checked(x), y, hidden=hidden.targets if hidden else ())
         key, descriptions = (id(model), signature(data)), self._predictor.descriptions
         if (known := descriptions.get(key)) is None:
-            dataset, parameters = self._rows(model, x, y, seed=0, hidden=hidden)
+            dataset, parameters = self._rows(model, x, y, hidden=hidden)
             known = descriptions[key] = dataset.description, parameters
         data = data.with_tensors([tensor.detach() for tensor in data.tensors.values()])
         return Rows(Dataset(known[0], data, None, hidden), known[1])
 
     def _check_rows(self, dataset: Dataset) -> None:  # noqa: B027
         """Refuse a model that the posterior turns out not to fit."""
-
-    def _evaluate(
-        self, rows: Rows, draws: int | None, seed: int, *, linearised: bool, new_rows: bool = True
-    ) -> Evaluation:
-        count = self._count(draws)
-        chunks = partial(self._chunks, count, seed)
-        runner = self._predictor.linearised_run if linearised else None
-        return Evaluation(*rows, chunks, count, seed, new_rows, runner=runner)
-
-    @staticmethod
-    def _choose_site(dataset: Dataset, site: str | None) -> str:
-        description = dataset.description
-        if site is not None:
-            description.require_sites([site])
-            return site
-        observed = list(description.of_kind("observed"))
-        names = [name for name in observed if name in description.rows.site_axes] or observed
-        if len(names) != 1:
-            options = list(description.of_kind("observed", "deterministic"))
-            raise ValueError(f"choose the site to predict with site=; the model has {options}")
-        return names[0]

@@ -23,12 +23,21 @@ Read = Callable[[dict[str, Message]], Tensors]
 Run = Callable[[Data, Tensors], dict[str, Message]]
 """From rows and one draw of the latent sites to the model's sites."""
 
+Runner = Callable[[Callable[..., Any], Parameters, Data], Run]
+"""Makes a `Run` of something other than the model, for rows like those given."""
+
 
 class Runs(Protocol):
     """Runs of a model, of which a prediction is the mixture."""
 
     @property
     def description(self) -> Description: ...
+
+    @property
+    def dataset(self) -> Dataset: ...
+
+    @property
+    def parameters(self) -> Parameters: ...
 
     @property
     def count(self) -> int: ...
@@ -71,9 +80,16 @@ class Evaluation:
     progress: bool | None = False
     copies: int = 1
     """How many values `read` makes of each element of a site."""
-    runner: Callable[[Callable[..., Any], Parameters, Data], Run] | None = None
+    runner: Runner | None = None
     """What runs a block of rows in place of the model itself."""
     noise: InputNoise = field(default_factory=lambda: InputNoise({}))
+    parts: tuple["Evaluation", ...] = ()
+    """Those that it is a mixture of, if any."""
+
+    def changed(self, **changes: Any) -> "Evaluation":
+        return replace(
+            self, parts=tuple(replace(part, **changes) for part in self.parts), **changes
+        )
 
     @property
     def description(self) -> Description:

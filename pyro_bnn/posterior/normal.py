@@ -12,6 +12,7 @@ from ..model.dataset import Dataset
 from ..model.parameters import Parameters
 from ..model.sites import Message
 from .diagnostics import Diagnostics
+from .evaluation import Runner
 from .gaussian.weights import GaussianWeights
 from .single_pass.blocks import Block
 from .variational import GuidePosterior
@@ -85,8 +86,8 @@ class GaussianPosterior(GuidePosterior):
         return self._weights
 
     @property
-    def _linearises(self) -> bool:
-        return self._weights.linearise
+    def _runner(self) -> Runner | None:
+        return self._predictor.linearised_run if self._weights.linearise else None
 
     @cached_property
     def _has_density(self) -> bool:

@@ -77,12 +77,22 @@ def sensitivity(evaluation: Evaluation, site: str, key: Any, tolerance: float) -
     if axis is None or site not in rows.site_axes:
         reason = rows.entangled or f"{name} or {site!r} has no rows"
         raise ValueError(f"sensitivity needs rows that stand alone, but {reason}")
-    inputs, totals = [], []
-    with (
-        torch.inference_mode(False),
-        progress_bar("sensitivity", evaluation.count * rows.count, evaluation.progress) as bar,
-    ):
-        for block in dataset.blocks(8 * evaluation.description.row_cost):
+    with torch.inference_mode(False):
+        parts = evaluation.parts or [evaluation]
+        total = sum(_summed(part, name, axis, site) for part in parts) / evaluation.count
+    x = torch.cat([block.tensors[name].movedim(axis, 0) for block in dataset.blocks()])
+    columns = dataset.data.columns
+    features = (
+        tuple(map(str, columns[0])) if len(columns) == len(dataset.data.tensors) == 1 else None
+    )
+    return Sensitivity(x, torch.as_tensor(total), tolerance, features)
+
+
+def _summed(evaluation: Evaluation, name: str, axis: int, site: str) -> Tensor:
+    """Over the draws, with the rows first."""
+    rows, totals = evaluation.description.rows, []
+    with progress_bar("sensitivity", evaluation.count * rows.count, evaluation.progress) as bar:
+        for block in evaluation.dataset.blocks(8 * evaluation.description.row_cost):
             run, total, done = evaluation.run_on(block), torch.zeros_like(block.tensors[name]), 0
             for chunk in evaluation.chunks():
                 values = evaluation.conformed(chunk)
@@ -92,13 +102,8 @@ def sensitivity(evaluation: Evaluation, site: str, key: Any, tolerance: float) -
                         total += _information(run, block, draw, name, site, rows.site_axes[site])
                     bar.update(total.shape[axis])
                     done += 1
-            inputs.append(block.tensors[name].movedim(axis, 0))
-            totals.append(total.movedim(axis, 0) / evaluation.count)
-    columns = dataset.data.columns
-    features = (
-        tuple(map(str, columns[0])) if len(columns) == len(dataset.data.tensors) == 1 else None
-    )
-    return Sensitivity(torch.cat(inputs), torch.cat(totals), tolerance, features)
+            totals.append(total.movedim(axis, 0))
+    return torch.cat(totals)
 
 
 def _information(run: Run, data: Data, draw: Tensors, name: str, site: str, axis: int) -> Tensor:

@@ -126,10 +126,20 @@ def test_calibration_recovers_the_scale_and_keeps_it(scale):
 def test_calibration_mends_an_underconfident_classifier():
     net, x = nn.Linear(4, 3), 4 * torch.randn(1500, 4)
     y = dist.Categorical(logits=net(x)).sample()
+    model = bnn.BNN(net, bnn.likelihoods.Categorical())
     fit = around(net, 3.0, bnn.likelihoods.Categorical())
     before, calibrated = fit.predict(x, method="single_pass").log_prob(y), fit.calibrate(x, y)
     truth = -nn.functional.cross_entropy(net(x), y)
     assert calibrated.log_prob(x, y).mean() >= truth - 1e-4 > before.mean() + 0.1
+    for test in (None, (x[:200], y[:200])):
+        fits = {"laplace": bnn.laplace(model, x[:200], y[:200])}
+        fits["calibrated"] = fits["laplace"].calibrate(x, y)
+        report = bnn.compare(fits | {"no data": calibrated} if test else fits, test=test, draws=100)
+    scores = [
+        each.predict(test[0]).log_prob(test[1]).mean() for each in (*fits.values(), calibrated)
+    ]
+    assert report.table["test_log_density"].tolist() == pytest.approx(list(map(float, scores)))
+    assert report.table["accuracy"].nunique() == 1
     with pytest.raises(ValueError, match="y holds no value"):
         fit.calibrate(x)
     with pytest.raises(ValueError, match="needs Gaussian weights"):
@@ -153,7 +163,7 @@ def test_sensitivity_of_a_linear_model_and_what_its_variances_cost():
     assert [bar.get_width() for bar in ax.patches] == pytest.approx([0, 1 / 21, 4 / 21, 16 / 21])
 
 
-@pytest.mark.parametrize("kind", ["laplace", "draws"])
+@pytest.mark.parametrize("kind", ["laplace", "draws", "ensemble"])
 def test_a_sensitivity_map_finds_the_pixels_that_are_used(kind):
     class Corner(nn.Linear):
         def forward(self, image, scale):
@@ -163,6 +173,7 @@ def test_a_sensitivity_map_finds_the_pixels_that_are_used(kind):
     x = {"image": torch.randn(20, 1, 5, 5), "scale": torch.ones(20, 1)}
     fit = bnn.laplace(model, x, torch.arange(20) % 3)
     fit = bnn.from_draws(model, fit.sample(4, seed=0)) if kind == "draws" else fit
+    fit = bnn.ensemble([fit, fit]) if kind == "ensemble" else fit
     with pytest.raises(ValueError, match="with input="):
         fit.sensitivity(x)
     found = fit.sensitivity(x, input="image", draws=4, seed=0)

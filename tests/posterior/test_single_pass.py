@@ -123,7 +123,7 @@ def test_shared_weights_are_not_averaged_away(make, shape):
     assert_close(around(net, 0.0).predict(x, **SINGLE).mean, net(x).detach())
 
 
-@pytest.mark.parametrize("guide", [bnn.guides.MeanField, AutoNormal])
+@pytest.mark.parametrize("guide", [bnn.guides.MeanField, bnn.guides.Tilted, AutoNormal])
 def test_mean_field_guides_with_a_latent_noise_scale(guide):
     model = bnn.BNN(mlp(2, 8, 1), bnn.likelihoods.Gaussian())
     x, y = torch.randn(30, 2), torch.randn(30, 1)
@@ -320,6 +320,15 @@ def test_inputs_may_carry_a_variance(method):
     if method != "sampling":
         truth = dist.Normal(net(x).detach(), (expected + 0.25).sqrt())
         assert_close(prediction.log_prob(x[:, :2], per_element=True), truth.log_prob(x[:, :2]))
+
+
+def test_an_ensemble_passes_input_variances_to_its_members():
+    net, x = nn.Linear(1, 1, bias=False), torch.zeros(3, 1)
+    fit = bnn.ensemble(
+        [bnn.from_moments(regression(net), {"weight": [[w]]}, {"weight": 0}) for w in (1, 3)]
+    )
+    found = fit.predict(x, x_variance=1.0, draws=4000, seed=0).epistemic
+    assert_close(found, torch.full((3, 1), 5.0), rtol=0.1, atol=0)
 
 
 def test_input_variances_by_name_follow_their_rows_into_blocks(monkeypatch):

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from ...distributions.tools import unwrap
+from ...model.dataset import Dataset
 from ...model.description import BLOCK_ELEMENTS, Description
+from ...model.parameters import Parameters
 from ...model.sites import Message
 from ...runtime import derive_seed, isolated
 from ..evaluation import Read
+from ..new_rows import Rows
 from ..outputs import distribution_of
 from ..single_pass.moments import Moments, scaled
 from ..vectorise import Tensors, map_draws
@@ -92,12 +95,21 @@ class OutputDraws:
 
     outputs: Callable[[int], list[Outputs]]
     """Those of each block of rows, where a row may take so many elements."""
+    rows: Callable[[], Rows]
     description: Description
     site: str
     draws: int
     seed: int
     integrated: Integrated = None
     copies: int = 1
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.rows().dataset
+
+    @property
+    def parameters(self) -> Parameters:
+        return self.rows().parameters
 
     @property
     def count(self) -> int:

@@ -12,11 +12,13 @@ from ...model.description import BLOCK_ELEMENTS, Description
 from ...model.sites import Message
 from ...model.validation import require_scorable
 from ..evaluation import Runs
+from ..input_noise import InputNoise
+from ..new_rows import NewRows, Rows
 from ..outputs import entropy
 from ..prediction import Prediction, log_predictive, quantile_levels
 from ..vectorise import Tensors
 from .outputs import Integrated, OutputDraws, Outputs
-from .predictor import Passes
+from .predictor import Method, Passes, Predictor
 
 
 class GaussianPrediction(Prediction):
@@ -140,13 +142,48 @@ class GaussianPrediction(Prediction):
 
     def _runs(self, outputs: Callable[[int], list[Outputs]], integrated: Integrated) -> OutputDraws:
         return OutputDraws(
-            outputs, self._description, self.site, self.draws, self._seed, integrated
+            outputs,
+            lambda: self._passes().rows,
+            self._description,
+            self.site,
+            self.draws,
+            self._seed,
+            integrated,
         )
 
     def _joined(self, name: str) -> Tensor:
         if len(self._outputs) == 1 or self._axis is None:
             return self._outputs[0].summary[name].clone()
         return torch.cat([each.summary[name] for each in self._outputs], self._axis)
+
+
+def predict(
+    predictor: Predictor,
+    rows: NewRows[Rows],
+    method: Method,
+    x_variance: Any,
+    draws: int | None,
+    seed: int,
+    progress: bool | None,
+) -> GaussianPrediction:
+    def passes(*y: Any) -> Passes:
+        noise = InputNoise.of(x_variance, rows.loaded.dataset)
+        loaded = rows.with_targets(*y) if y else rows.loaded
+        return Passes(predictor, loaded, rows.site, method, noise, progress)
+
+    x, key = rows.x, None
+    if type(x) is Tensor and x_variance is None:
+        key = x.shape, x.dtype, x.device, method, rows.wanted
+        if (known := predictor.shortcuts.get(key)) is not None:
+            outputs = [known.program(x.contiguous())]
+            return GaussianPrediction(
+                outputs, known.description, known.site, method.name, passes, draws, seed
+            )
+    first = passes()
+    prediction = GaussianPrediction.of(first, passes, draws, seed)
+    if key is not None and (shortcut := first.shortcut(x)) is not None:
+        predictor.shortcuts[key] = shortcut
+    return prediction
 
 
 def default_draws(outputs: Outputs, description: Description, site: str) -> int:
@@ -165,4 +202,6 @@ def scoring(passes: Passes, draws: int | None, seed: int) -> OutputDraws:
         msg: Message = outputs.message({})
         require_scorable(msg)
     draws = draws or default_draws(outputs, description, site)
-    return OutputDraws(passes.outputs, description, site, draws, seed, "elements")
+    return OutputDraws(
+        passes.outputs, lambda: passes.rows, description, site, draws, seed, "elements"
+    )

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ...model.data import Data
-from ...model.dataset import Dataset
 from ...model.description import BLOCK_ELEMENTS, Description
 from ...model.parameters import Parameters
 from ...model.sites import Message
 from ...runtime import progress_bar
 from ..evaluation import Run
 from ..input_noise import InputNoise
+from ..new_rows import Rows
 from ..single_pass.moments import Moments
 from ..tracing.module import to_function
 from .head import Head, read_site, roots_of
@@ -39,11 +39,6 @@ class Method(NamedTuple):
 
 class TooManyOutputs(ValueError):
     """A backward pass for each would take too long."""
-
-
-class Rows(NamedTuple):
-    dataset: Dataset
-    parameters: Parameters
 
 
 class Predictor:

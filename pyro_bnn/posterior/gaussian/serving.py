@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, fx
 
 from ...model.data import Data
+from ..new_rows import Rows
 from ..single_pass.moments import Moments
 from ..tracing.graph import Graph, TraceError
 from ..tracing.module import for_any_rows, to_module
 from .head import Head
-from .predictor import Method, Predictor, Rows, reader
+from .predictor import Method, Predictor, reader
 from .staging import stage
 
 # A count that equals some width can change what is recorded, so there is a second try.
