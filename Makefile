@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test bench
+.PHONY: install demo test bench bench-laplace
 
 install: $(INSTALLED)
 
@@ -26,3 +26,13 @@ test: install
 
 bench: install .venv-peers
 	PYTHONPATH=.venv-peers $(BIN)/python -m benchmarks.speed
+
+# laplace-torch declares torchvision too. These are what it imports.
+LAPLACE := laplace-torch==0.5.1 curvlinops-for-pytorch==3.0.1 backpack-for-pytorch==1.7.1 \
+	einconv einops jaxtyping lightning-utilities linear_operator torchmetrics unfoldNd wadler_lindig
+
+.venv-laplace: | install
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ $(LAPLACE)
+
+bench-laplace: install .venv-laplace
+	PYTHONPATH=.venv-laplace $(BIN)/python -m benchmarks.prediction.peer

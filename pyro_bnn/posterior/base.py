@@ -26,7 +26,7 @@ from .evaluation import Evaluation, Runner, concatenate
 from .gaussian.calibration import fit_scale
 from .gaussian.prediction import GaussianPrediction, predict, scoring
 from .gaussian.predictor import Method, Passes, Predictor, TooManyOutputs
-from .gaussian.serving import as_module
+from .gaussian.serving import as_module, with_two_rows
 from .gaussian.trace import signature
 from .gaussian.weights import GaussianWeights
 from .input_noise import InputNoise
@@ -303,7 +303,7 @@ class Posterior(ABC):
             example = replace(self.dataset, data=self.dataset.data.without_targets())
             rows = Rows(example, self._parameters)
             return as_module(predictor, rows, choose_site(example, site), method)
-        new = NewRows(self._rows, self._model, self._hidden, x, site)
+        new = NewRows(self._rows, self._model, self._hidden, with_two_rows(x), site)
         return as_module(predictor, new.loaded, new.site, method)
 
     def sensitivity(
@@ -462,7 +462,8 @@ class Posterior(ABC):
 
     @cached_property
     def _predictor(self) -> Predictor:
-        weights = self._gaussian()
+        with torch.inference_mode(False):  # Jacobians may be taken later.
+            weights = self._gaussian()
         if weights is None:
             raise ValueError(
                 "this needs Gaussian weights, as from a mean-field guide, laplace or from_moments; "

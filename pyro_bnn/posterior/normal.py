@@ -6,6 +6,7 @@ from typing import Any
 
 import pyro
 import pyro.distributions as dist
+import torch
 from torch import Tensor
 
 from ..model.dataset import Dataset
@@ -81,6 +82,11 @@ class GaussianPosterior(GuidePosterior):
         For a constrained site it is in unconstrained space.
         """
         return self._weights.covariance(list(sites or self._weights.loc))
+
+    @cached_property
+    def _shapes(self) -> dict[str, torch.Size]:
+        weights = self._weights
+        return {name: weights.transform(name)(mean).shape for name, mean in weights.loc.items()}
 
     def _gaussian(self) -> GaussianWeights:
         return self._weights

@@ -65,7 +65,7 @@ def _maps(x: np.ndarray, shares: np.ndarray, rows: np.ndarray) -> Figure:
         ax.set(xticks=[], yticks=[])
     axes[0, 0].set_ylabel("input")
     axes[1, 0].set_ylabel("sensitivity")
-    figure.colorbar(image, ax=axes[1], label="relative to the row's largest", pad=0.02)
+    figure.colorbar(image, ax=axes[1], label="of the row's largest", pad=0.02)
     return figure
 
 

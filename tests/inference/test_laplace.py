@@ -258,6 +258,17 @@ def test_a_loader_and_a_network_that_squeezes_give_the_same_fit():
         )
 
 
+def test_inference_mode_is_no_obstacle():
+    model, x, y = (
+        bnn.BNN(mlp(2, 3, 1), bnn.likelihoods.StudentT()),
+        torch.randn(9, 2),
+        torch.randn(9),
+    )
+    with torch.inference_mode():
+        inside = bnn.laplace(model, x, y).predict(x).variance
+    assert_close(inside, bnn.laplace(model, x, y).predict(x).variance, rtol=0.01, atol=0)
+
+
 def test_every_member_agrees_on_the_linearised_network():
     x = torch.linspace(-2, 2, 30)[:, None]
     y = x.sin() + 0.1 * torch.randn(30, 1)

@@ -138,6 +138,10 @@ EXACT = {
     "grouped conv": (lambda a, w: F.conv2d(a, w, groups=2), PICTURE, (4, 1, 2, 2)),
     "transposed conv": (lambda a, w: F.conv_transpose2d(a, w, stride=2), PICTURE, (2, 1, 3, 3)),
     "embedding": (lambda table: F.embedding(INDEX, table), (3, 2)),
+    "embedding bag": (
+        lambda table: F.embedding_bag(INDEX, table, torch.tensor([0, 2, 2]), padding_idx=1),
+        (3, 2),
+    ),
     "batch norm": (
         lambda a, w, b: F.batch_norm(a, MATRIX[0, :2], MATRIX[1, :2], w, b),
         *(PICTURE, (2,), (2,)),
@@ -232,6 +236,7 @@ FIRST_ORDER = {
     "layer norm": (lambda a, w, b: F.layer_norm(a, (4,), w, b), (3, 4), (4,), (4,)),
     "rms norm": (lambda a, w: F.rms_norm(a, (4,), w), (3, 4), (4,)),
     "group norm": (lambda a, w: F.group_norm(a, 2, w), (2, 4, 3), (4,)),
+    "weight norm": (torch._weight_norm, (3, 4), (3, 1)),
     "instance norm": (F.instance_norm, (2, 2, 5)),
     "batch statistics": (lambda a: F.batch_norm(a, None, None, training=True), (5, 2)),
     "layer norm by hand": (layer_norm_by_hand, (3, 4)),

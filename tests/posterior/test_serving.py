@@ -63,15 +63,17 @@ def test_a_plain_model_is_served_for_any_number_of_rows(covariance):
     assert found.keys() == {"mean", "variance", "epistemic", "aleatoric"}
 
 
-def test_what_cannot_be_served_is_refused():
+def test_one_row_is_example_enough_but_a_branch_on_the_inputs_is_refused():
     class Branching(nn.Linear):
         def forward(self, x):
             return super().forward(x if x.isfinite().all() else x.nan_to_num())
 
     with pytest.raises(ValueError, match="Python reads values of the inputs"):
         around(Branching(2, 1), 0.1).as_module(torch.randn(3, 2))
+    fit, x = around(mlp(2, 1), 0.1), torch.randn(3, 2)
     with pytest.raises(ValueError, match="needs an example"):
-        around(mlp(2, 1), 0.1).as_module()
+        fit.as_module()
+    assert_close(fit.as_module(x[:1])(x)["variance"], fit.predict(x, **SINGLE).variance)
 
 
 def text(rows=3):

@@ -372,6 +372,17 @@ def test_with_many_outputs_the_linearised_network_is_drawn():
     assert_close(prediction.epistemic, expected, rtol=0.12, atol=0)
 
 
+def test_half_precision_keeps_small_variances():
+    net, x = mlp(3, 16, 4, activation=nn.GELU), torch.randn(5, 3)
+    fits = [
+        around(net.to(dtype), 0.003, bnn.likelihoods.Categorical())
+        for dtype in (torch.float32, torch.bfloat16)
+    ]
+    wide, narrow = (fit.as_module(x)(x.to(fit.loc["0.bias"]))["logit_variance"] for fit in fits)
+    assert_close(narrow.float(), wide, rtol=0.05, atol=0)
+    assert fits[1].predict(x, **SINGLE).epistemic.dtype == torch.bfloat16
+
+
 def test_refusals():
     model, x, y = regression(), torch.randn(9, 2), torch.randn(9)
     for other in (bnn.prior(model, x), quick_fit(model, x, y, AutoMultivariateNormal(model))):

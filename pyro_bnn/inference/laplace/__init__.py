@@ -30,6 +30,7 @@ from .mode import Potential, with_held
 __all__ = ["laplace"]
 
 
+@torch.inference_mode(False)
 def laplace(
     model: Callable[..., Any],
     x: Any,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...posterior.gaussian.jacobians import Jacobian, Layer
 from ...posterior.single_pass.blocks import Block, Diagonal, Full, Kronecker, Shapes, matrix_order
+from ...posterior.single_pass.moments import widened
 
 MAX_SIDE = 10_000
 """The largest matrix that is decomposed, which takes minutes."""
@@ -45,9 +46,9 @@ class DiagonalCurvature(Curvature):
         if layer is not None and layer.positions == 1:
             inputs, gradients = jacobian.factors[layer]
             squares = gradients.square().sum((1, 2)).T @ inputs[:, 0, layer.columns(site)].square()
-            self.total += weight * layer.to_flat(site, squares)
+            self.total += weight * widened(layer.to_flat(site, squares))
         elif layer is not None or site in jacobian.direct:
-            self.total += weight * jacobian.flat(site).square().sum((0, 1))
+            self.total += weight * widened(jacobian.flat(site)).square().sum((0, 1))
 
     def spectrum(self, scales: Mapping[str, Tensor]) -> Spectrum:
         (scale,) = (scales[site] for site in self.shapes)
@@ -75,7 +76,7 @@ class KroneckerCurvature(Curvature):
         layer = jacobian.layer_of(next(iter(self.shapes)))
         if layer is None or layer.shapes != self.shapes:
             raise ValueError(f"rows use {list(self.shapes)} differently; use structure='diagonal'")
-        inputs, gradients = (each.flatten(0, -2) for each in jacobian.factors[layer])
+        inputs, gradients = (widened(each.flatten(0, -2)) for each in jacobian.factors[layer])
         self.inputs += (inputs.T @ inputs).double()
         self.outputs += (gradients.T @ gradients).double() * weight
         self.count += len(inputs)

@@ -43,7 +43,7 @@ class Potential:
     def mode(self, start: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """By L-BFGS on all rows."""
         sample = self.dataset.description.sample
-        with self.parameters.running(0), torch.inference_mode(False):
+        with self.parameters.running(0):
             flat = self.joint.flatten(start, sample).detach().double().requires_grad_()
             optimizer = torch.optim.LBFGS(
                 [flat], max_iter=_MAX_STEPS, history_size=20, line_search_fn="strong_wolfe"
@@ -72,7 +72,7 @@ class Potential:
 
     def variances(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """One over the diagonal of the Hessian."""
-        with self.parameters.running(0), torch.inference_mode(False), torch.enable_grad():
+        with self.parameters.running(0), torch.enable_grad():
             sample = self.dataset.description.sample
             flat = self.joint.flatten(values, sample).detach().requires_grad_()
             diagonal = torch.zeros_like(flat)

@@ -19,7 +19,7 @@ from ...runtime import derive_seed, isolated
 from ..evaluation import Read
 from ..new_rows import Rows
 from ..outputs import distribution_of
-from ..single_pass.moments import Moments, scaled
+from ..single_pass.moments import Moments, scaled, widened
 from ..vectorise import Tensors, map_draws
 from . import probit
 from .head import Head
@@ -165,12 +165,12 @@ def _sampler(
         scale = root.variance.sqrt()
         return lambda chosen: root.mean + scale * noise(chosen).to(scale)
     # The symmetric root exists for a singular covariance, and is continuous in it.
-    values, vectors = torch.linalg.eigh(root.covariance.nan_to_num())
+    values, vectors = torch.linalg.eigh(widened(root.covariance).nan_to_num())
     factor, axis = (vectors * values.relu().sqrt()[..., None, :]) @ vectors.mT, root.units
 
     def draw(chosen: range) -> Tensor:
         white = noise(chosen).to(factor).movedim(axis, -1).movedim(0, -1)
-        return root.mean + (factor @ white).movedim(-1, 0).movedim(-1, axis)
+        return root.mean + (factor @ white).movedim(-1, 0).movedim(-1, axis).to(root.mean)
 
     return draw
 

@@ -4,8 +4,10 @@ import keyword
 import re
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
+from torch.utils import _pytree as pytree
 
 from ...model.data import Data
 from ..new_rows import Rows
@@ -20,6 +22,15 @@ from .staging import stage
 _COUNTS = ((2, 3, 5), (7, 11, 13))
 
 
+def with_two_rows(x: Any) -> Any:
+    """One row shows nothing of which axes hold the rows, so it is repeated."""
+    arrays = [leaf for leaf in pytree.tree_leaves(x) if isinstance(leaf, Tensor | np.ndarray)]
+    if any(array.shape[:1] not in ((), (1,)) for array in arrays):
+        return x
+    return pytree.tree_map_only((Tensor, np.ndarray), lambda a: a[[0, 0]] if a.ndim else a, x)
+
+
+@torch.inference_mode(False)
 def as_module(predictor: Predictor, rows: Rows, site: str, method: Method) -> fx.GraphModule:
     description, tracer = rows.dataset.description, predictor.tracer(rows)
     example, axes = rows.dataset.data, description.rows.input_axes

@@ -10,6 +10,8 @@ from torch import Tensor
 from ..tracing.graph import TraceError
 
 Shapes = dict[str, torch.Size]
+FEW_UNITS = 32
+"""Up to this width, the covariance of a layer's outputs costs little."""
 
 
 class CorrelatedLayers(TraceError):
@@ -109,7 +111,7 @@ class Full(Correlated):
         return self.factor.square().sum(1)
 
     def _log_det(self) -> Tensor:
-        return torch.linalg.slogdet(self.factor)[1]
+        return _log_det(self.factor)
 
     def through(
         self, index: Tensor, mean: Tensor, spread: Tensor | None, *, covariance: bool
@@ -169,7 +171,7 @@ class Kronecker(Correlated):
         ]
 
     def _log_det(self) -> Tensor:
-        rows, columns = (torch.linalg.slogdet(basis)[1] for basis in (self.rows, self.columns))
+        rows, columns = _log_det(self.rows), _log_det(self.columns)
         return rows * len(self.columns) + columns * len(self.rows) + self.variances.log().sum() / 2
 
     def through(
@@ -181,10 +183,10 @@ class Kronecker(Correlated):
             squares = squares + ((spread @ inputs) * inputs).sum(-2)
         elif spread is not None:
             squares = squares + spread @ inputs.square()
-        spectrum = torch.nn.functional.linear(squares, variances)
+        spectrum = dense(squares, variances)
         if covariance:
             return sandwich(outputs, spectrum)
-        return torch.nn.functional.linear(spectrum, outputs.square())
+        return dense(spectrum, outputs.square())
 
     def oriented(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For a layer's matrix: the bases of its outputs and of its inputs, and the variances."""
@@ -200,6 +202,10 @@ class Kronecker(Correlated):
         raise self.refuse()
 
 
+def _log_det(matrix: Tensor) -> Tensor:
+    return torch.linalg.slogdet(matrix.double())[1].to(matrix)
+
+
 def matrix_order(shapes: Shapes, rows: int, transposed: bool) -> Tensor:
     """The places of a weight, and of any bias after it, as a matrix with a row for each output."""
     weight, *bias = torch.arange(sum(s.numel() for s in shapes.values())).split(
@@ -209,10 +215,23 @@ def matrix_order(shapes: Shapes, rows: int, transposed: bool) -> Tensor:
     return torch.cat([matrix, *(each[:, None] for each in bias)], 1)
 
 
-def sandwich(matrix: Tensor, diagonal: Tensor) -> Tensor:
-    """`matrix · diag(diagonal) · matrixᵀ`, for any leading axes of `diagonal`."""
+def dense(x: Tensor, matrix: Tensor, offset: Tensor | None = None) -> Tensor:
+    """A linear layer in one operator, for any `offset` that broadcasts."""
+    if x.dim() == 2:
+        return torch.mm(x, matrix.T) if offset is None else torch.addmm(offset, x, matrix.T)
+    if offset is None or offset.dim() == 1:
+        return torch.nn.functional.linear(x, matrix, offset)
+    return torch.nn.functional.linear(x, matrix) + offset
+
+
+def sandwich(matrix: Tensor, diagonal: Tensor, extra: Tensor | None = None) -> Tensor:
+    """`matrix · diag(diagonal) · matrixᵀ + diag(extra)`, for any leading axes of the diagonals."""
     size = len(matrix)
-    if size > 32:
-        return (matrix * diagonal[..., None, :]) @ matrix.T
+    if size > FEW_UNITS:
+        product = (matrix * diagonal[..., None, :]) @ matrix.T
+        return product if extra is None else product + extra.diag_embed()
     outer = (matrix[:, None] * matrix).flatten(0, 1)  # A constant, which leaves one product.
-    return torch.nn.functional.linear(diagonal, outer).unflatten(-1, (size, size))
+    if extra is not None:
+        eye = torch.eye(size, dtype=matrix.dtype, device=matrix.device)
+        extra = dense(extra, eye.diag_embed().flatten(0, 1))
+    return dense(diagonal, outer, extra).unflatten(-1, (size, size))

@@ -36,6 +36,11 @@ def mean_of(value: Any) -> Any:
     return value.mean if isinstance(value, Moments) else value
 
 
+def widened(x: Tensor) -> Tensor:
+    """In at least single precision."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def over_probes(linear: Callable[..., Tensor], *values: Moments) -> Tensor | None:
     """Apply a linear function to each probe."""
     if values[0].probes is None:

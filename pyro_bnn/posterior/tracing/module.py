@@ -22,6 +22,7 @@ _BOUND = _ARITHMETIC | {
     *("exp", "gather", "max", "minimum", "sigmoid", "square", "sum"),
     *("log_softmax", "matmul", "mm", "neg", "relu", "reshape", "rsqrt", "softmax", "sqrt", "tanh"),
 }
+_COPIED_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def to_module(
             wide = torch.promote_types(node.args[0].dtype, torch.float32)
             if wide == node.dtype or node.shape:  # torch would make this tensor on every call.
                 args = (args[0], torch.tensor(args[1], dtype=wide), *args[2:])
+        if reuse and node.name in ("addmm", "mm") and node.shape[0] == 1:
+            args = _for_one_row(*args)
         target: Any = getattr(torch, node.name) if node.name in _BOUND else node.op
         if node.name == "linear":
             target = torch.nn.functional.linear
@@ -91,6 +94,17 @@ def to_module(
     with torch.no_grad():
         code.output(substitute(graph.run(inputs, step), Tensor, operand))
     return fx.GraphModule(root, code, "SinglePass")
+
+
+def _for_one_row(*args: Any) -> tuple[Any, ...]:
+    """A product with one row is bound by memory, which is read faster along the outputs."""
+    *offset, row, matrix = args
+    offset = [
+        each.expand(1, -1) if isinstance(each, Tensor) and each.dim() == 1 else each
+        for each in offset
+    ]
+    small = isinstance(matrix, Tensor) and matrix.numel() <= _COPIED_ELEMENTS
+    return *offset, row, matrix.contiguous() if small else matrix
 
 
 def to_function(graph: Graph) -> Callable[..., Any]:

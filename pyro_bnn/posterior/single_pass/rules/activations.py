@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...tracing.graph import Node, named_arguments
-from ..moments import Moments, combine, over_probes, with_variance
+from ..moments import Moments, combine, over_probes, widened, with_variance
 from .norms import linearised
 
 # Gauss-Hermite quadrature on nine points, less the one at the mean.
@@ -34,10 +34,11 @@ def matched(source: Node, nodes: Sequence[Node], read: Callable[[Node], Any]) ->
     """The last of `nodes`, which are all elementwise and have no uncertain operand but `source`."""
     value: Moments = read(source)
     tiny = torch.finfo(value.variance.dtype).tiny
-    floor = value.variance.clamp_min(tiny)
-    found = _closed_form(nodes[0], value.mean, floor) if len(nodes) == 1 else None
+    mean, floor = widened(value.mean), widened(value.variance).clamp_min(tiny)
+    found = _closed_form(nodes[0], mean, floor) if len(nodes) == 1 else None
     if found is None:
-        found = _by_quadrature(source, nodes, read, floor.sqrt())
+        found = _by_quadrature(source, nodes, read, mean, floor.sqrt())
+    found = Matched(*(part.to(nodes[-1].dtype) for part in found))
     if any(node.name in _PARTIAL for node in nodes):
         linear, finite = linearised(source, nodes, read), found.variance.isfinite()
         found = Matched(
@@ -46,7 +47,9 @@ def matched(source: Node, nodes: Sequence[Node], read: Callable[[Node], Any]) ->
             found.slope.where(finite, 0),
         )
     result = with_variance(combine(found.mean, [(value, found.slope)]), found.variance)
-    gain = (found.variance / floor).sqrt().copysign(found.slope)  # Probes keep their size.
+    gain = (
+        (found.variance / floor).sqrt().copysign(found.slope).to(found.mean)
+    )  # Probes keep their size.
     return replace(result, probes=over_probes(lambda change: change * gain, value))
 
 
@@ -100,9 +103,9 @@ def _clamp(mean: Tensor, variance: Tensor, low: float, high: float) -> Matched:
 
 
 def _by_quadrature(
-    source: Node, nodes: Sequence[Node], read: Callable[[Node], Any], spread: Tensor
+    source: Node, nodes: Sequence[Node], read: Callable[[Node], Any], mean: Tensor, spread: Tensor
 ) -> Matched:
-    mean, shape = read(source).mean, nodes[-1].shape
+    shape = nodes[-1].shape
 
     def function(points: Tensor) -> Tensor:
         known = {source: points}

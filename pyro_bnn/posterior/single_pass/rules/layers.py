@@ -11,14 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...tracing.graph import Node
 from ...tracing.record import Recorder
-from ..blocks import Correlated, sandwich
+from ..blocks import FEW_UNITS, Correlated, dense, sandwich
 from ..context import Context
 from ..moments import Moments, Value, mean_of, over_probes, times, total
 from .table import rewrite, rule
 
 LAYERS = ("linear", "convolution")
-FEW_UNITS = 32
-"""Up to this width, the last layer gives the covariance of its outputs at little cost."""
 
 aten = torch.ops.aten
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -114,13 +112,13 @@ def linear(context: Context, node: Node, x: Value, weight: Value, bias: Any = No
     spread = spread if spread is None or between is None else between
     own = _correlated(mean_of(x), spread, weight, bias, covariance=wanted)
     if wanted:
-        passed = None
-        if incoming is not None and between is None:
-            passed = sandwich(matrix, incoming.variance)
-        elif between is not None:
-            passed = matrix @ between @ matrix.T
         plain = _from_weights(context, dense, x, weight, bias)
-        covariance = total([passed, own, None if plain is None else plain.diag_embed()])
+        if incoming is not None and between is None:
+            parts = [sandwich(matrix, incoming.variance, plain)]
+        else:
+            parts = [] if between is None else [matrix @ between @ matrix.T]
+            parts += [] if plain is None else [plain.diag_embed()]
+        covariance = total([*parts, own])
         covariance = covariance.expand(*result.mean.shape, len(matrix))
         result = replace(result, variance=covariance.diagonal(0, -2, -1), covariance=covariance)
         if between is not None or own is not None:  # Rounding can take these below zero.
@@ -162,15 +160,6 @@ def matmul(context: Context, node: Node, a: Value, b: Value) -> Moments:
     if not result.shared or any(isinstance(v, Moments) and v.units == axis for v, axis in sides):
         return result
     return context.level(replace(result, units=-1), -1)  # As attention does, it mixes positions.
-
-
-def dense(x: Tensor, matrix: Tensor, offset: Tensor | None) -> Tensor:
-    """A linear layer in one operator, for any `offset` that broadcasts."""
-    if x.dim() == 2:
-        return torch.mm(x, matrix.T) if offset is None else torch.addmm(offset, x, matrix.T)
-    if offset is None or offset.dim() == 1:
-        return functional.linear(x, matrix, offset)
-    return functional.linear(x, matrix) + offset
 
 
 def is_plain_convolution(node: Node) -> bool:

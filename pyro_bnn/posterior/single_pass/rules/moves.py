@@ -48,6 +48,27 @@ def unbind(recorder: Recorder, op: Any, x: Tensor, dim: int = 0) -> list[Tensor]
     return [x.select(dim, index) for index in range(x.shape[dim])]
 
 
+@rewrite("embedding_bag")
+def embedding_bag(recorder: Recorder, op: Any, *args: Any, **kwargs: Any) -> Any:
+    named = named_arguments(op, args, kwargs)
+    indices, offsets = named["indices"], named["offsets"]
+    if named["mode"] not in (0, 1):  # Neither a sum nor a mean.
+        return NotImplemented
+    bags = torch.searchsorted(offsets, torch.arange(len(indices)).to(offsets), right=True) - 1
+    shares = torch.ones_like(indices, dtype=named["weight"].dtype)
+    if named["per_sample_weights"] is not None:
+        shares = named["per_sample_weights"]
+    if named.get("padding_idx") is not None:
+        shares = shares * (indices != named["padding_idx"])
+    if named["mode"] == 1:
+        shares = (
+            shares / shares.new_zeros(len(offsets)).index_add(0, bags, shares).clamp_min(1)[bags]
+        )
+    rows = torch.nn.functional.embedding(indices, named["weight"]) * shares[:, None]
+    sums = rows.new_zeros(len(offsets), rows.shape[1]).index_add(0, bags, rows)
+    return sums[: len(offsets) - named["include_last_offset"]], bags, bags, bags
+
+
 @rule(*MOVES, *_SUMS)
 def move(context: Context, node: Node, *args: Any, **kwargs: Any) -> Moments:
     values: list[Moments] = leaves((args, kwargs), Moments)

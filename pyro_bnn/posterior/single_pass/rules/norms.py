@@ -13,7 +13,7 @@ from torch import Tensor
 from ...tracing.graph import Node, named_arguments
 from ...tracing.record import Recorder
 from ..context import Context
-from ..moments import Moments, Slope, combine, over_probes, times, total, with_variance
+from ..moments import Moments, Slope, combine, over_probes, times, total, widened, with_variance
 from .elementwise import gradients, is_elementwise, slopes
 from .reductions import axes_of
 from .table import rewrite, rule
@@ -121,7 +121,7 @@ def softmax(
 def layer_norm(recorder: Recorder, op: Any, *args: Any, **kwargs: Any) -> Tensor:
     named = named_arguments(op, args, kwargs)
     x, axes = named["input"], list(range(-len(named["normalized_shape"]), 0))
-    eps = torch.finfo(_widened(x).dtype).eps if named["eps"] is None else named["eps"]
+    eps = torch.finfo(widened(x).dtype).eps if named["eps"] is None else named["eps"]
     normal = _normalised(x, axes, eps, centre="bias" in named)
     return _affine(normal, named["weight"], named.get("bias"))
 
@@ -146,12 +146,14 @@ def batch_norm(recorder: Recorder, op: Any, *args: Any, **kwargs: Any) -> Tensor
     return _affine((x - mean) * (variance + named["eps"]).rsqrt(), weight, bias)
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+@rewrite("_weight_norm")
+def weight_norm(recorder: Recorder, op: Any, v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    axes = [axis for axis in range(v.dim()) if axis != dim]
+    return v * (v * v).sum(axes, keepdim=True).rsqrt() * g
 
 
 def _normalised(x: Tensor, axes: list[int], eps: float, *, centre: bool = True) -> Tensor:
-    wide = _widened(x)
+    wide = widened(x)
     wide = wide - wide.mean(axes, keepdim=True) if centre else wide
     return (wide * ((wide * wide).mean(axes, keepdim=True) + eps).rsqrt()).to(x.dtype)
 
