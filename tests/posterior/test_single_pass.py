@@ -399,6 +399,9 @@ def test_refusals():
         with pytest.raises(ValueError, match=message):
             fit.predict(x, **options)
 
+    with pytest.raises(ValueError, match=r"shape \(1, 20000\) is too large"):
+        around(nn.Linear(2, 20_000), 0.1).predict(x[:1], covariance="full", **SINGLE)
+
     def per_row(x, y=None):
         w = pyro.sample("w", dist.Normal(0.0, 1.0))
         with pyro.plate("data", len(x)):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...tracing.graph import Node
+from ...tracing.graph import Node, TraceError
 from ...tracing.record import Recorder
 from ..blocks import FEW_UNITS, Correlated, dense, sandwich
 from ..context import Context
@@ -17,6 +17,7 @@ from ..moments import Moments, Value, mean_of, over_probes, times, total
 from .table import rewrite, rule
 
 LAYERS = ("linear", "convolution")
+_MAX_COVARIANCE = 2**28
 
 aten = torch.ops.aten
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -108,6 +109,11 @@ def linear(context: Context, node: Node, x: Value, weight: Value, bias: Any = No
     matrix, incoming = mean_of(weight), x if isinstance(x, Moments) else None
     between = incoming.covariance if incoming and incoming.units == -1 else None
     wanted = context.full or (node in context.last_layers and len(matrix) <= FEW_UNITS)
+    if context.full and result.mean.numel() * len(matrix) > _MAX_COVARIANCE:
+        raise TraceError(
+            f"the covariance of a layer's output of shape {tuple(result.mean.shape)} is too large; "
+            "use covariance='diagonal'"
+        )
     spread = None if incoming is None or context.first_order else incoming.variance
     spread = spread if spread is None or between is None else between
     own = _correlated(mean_of(x), spread, weight, bias, covariance=wanted)
@@ -129,7 +135,9 @@ def linear(context: Context, node: Node, x: Value, weight: Value, bias: Any = No
     result = replace(result, units=-1, shared=result.shared or positions)
     mixed = incoming is not None and incoming.shared and incoming.units != -1
     tied = isinstance(weight, Moments) and weight.shared
-    return context.level(result, -1) if mixed or tied else result
+    # Convolutions and attention lose the covariance that a full pass is meant to keep.
+    lost = context.full and node in context.last_layers and incoming is not None and incoming.shared
+    return context.level(result, -1) if mixed or tied or lost else result
 
 
 @rule("convolution")
