@@ -258,6 +258,32 @@ def test_a_loader_and_a_network_that_squeezes_give_the_same_fit():
         )
 
 
+@torch.library.custom_op("laplace_tests::halves", mutates_args=())
+def halves(x: torch.Tensor) -> list[torch.Tensor]:
+    """`vmap` has no way to map this."""
+    return [part.clone() for part in x.chunk(2, -1)]
+
+
+@pytest.mark.parametrize("recurrent", [True, False])
+def test_the_last_layer_behind_a_backbone_that_cannot_be_mapped(recurrent):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = nn.LSTM(4, 2, batch_first=True), nn.Linear(2, 3)
+
+        def features(self, x):
+            return (self.body(x) if recurrent else halves(x))[0][:, -1]
+
+        def forward(self, x):
+            return self.head(self.features(x))
+
+    net, x, y = Net(), torch.randn(9, 3, 4), torch.arange(9) % 3
+    fit = bnn.laplace(classifier(net), x, y, subset="last_layer")
+    features = net.features(x).detach()
+    expected = bnn.laplace(classifier(net.head), features, y).predict(features).probs
+    assert_close(fit.predict(x).probs, expected)
+
+
 def test_inference_mode_is_no_obstacle():
     model, x, y = (
         bnn.BNN(mlp(2, 3, 1), bnn.likelihoods.StudentT()),

@@ -126,6 +126,14 @@ def test_pretrained_architectures_with_an_uncertain_last_block(make):
     assert 0.65 < ratios.median() < 1.5
 
 
+def test_laplace_on_a_block_behind_frozen_attention_is_quiet(capfd):
+    net, block, x = gpt2()
+    model = bnn.BNN(net, bnn.likelihoods.Categorical(output="logits"))
+    fit = bnn.laplace(model, x, x["input_ids"], subset=block + ".mlp")
+    assert torch.equal(fit.predict(x).probs.argmax(-1), net.eval()(**x).logits.argmax(-1))
+    assert "performance drop" not in capfd.readouterr().err
+
+
 def test_padding_and_later_tokens_change_nothing_and_one_module_serves_any_mask():
     net, _, x = llama()
     fit = around(net, 0.3, bnn.likelihoods.Categorical(output="logits"))

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from ...model.data import Data
 from ...model.description import BLOCK_ELEMENTS, Description
@@ -156,12 +157,8 @@ class RowFunction:
             flat = torch.cat([each.reshape(-1) for each in outputs])
             return flat, [seen[node] for node in taps], extras
 
-        axes = ([0 if is_mapped else None for is_mapped in mapped], 0, 0)
-        with torch.enable_grad(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            values, inputs, extras = torch.vmap(row, axes, randomness="different")(
-                tensors, sources, torch.zeros(rows)
-            )
+        with torch.enable_grad():
+            values, inputs, extras = _over_rows(row, tensors, mapped, sources)
         if self.size <= MAX_EXACT_OUTPUTS:
             directions = torch.eye(self.size)[:, None].to(values).expand(-1, rows, -1)
         else:
@@ -179,6 +176,20 @@ class RowFunction:
         flat = (each.reshape(*each.shape[:2], -1) for each in gradients[len(taps) :])
         direct = dict(zip(own, flat, strict=True))
         return Jacobian(values.detach(), factors, direct, [each.detach() for each in extras])
+
+
+def _over_rows(row: Any, tensors: list[Tensor], mapped: list[bool], sources: list[Tensor]) -> Any:
+    zeros, axes = torch.zeros(len(sources[0])), [0 if each else None for each in mapped]
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            return torch.vmap(row, (axes, 0, 0), randomness="different")(tensors, sources, zeros)
+    except RuntimeError:  # Not every operator can be mapped; a real fault recurs in the loop.
+        results = []
+        for index, zero in enumerate(zeros):
+            own = [t[index] if each else t for t, each in zip(tensors, mapped, strict=True)]
+            results.append(row(own, [source[index] for source in sources], zero))
+        return pytree.tree_map(lambda *parts: torch.stack(parts), *results)
 
 
 def _factors(layer: Layer, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
@@ -244,7 +255,12 @@ class RowJacobians:
             rows = data.take(axes, torch.zeros(copies, dtype=torch.long))
             try:
                 trace = self._tracer(
-                    rows, self._read, noisy=self._noisy, draws=self._draws, any_data=True
+                    rows,
+                    self._read,
+                    noisy=self._noisy,
+                    draws=self._draws,
+                    any_data=True,
+                    unfused=True,
                 )
             except (IndexError, RuntimeError, ValueError) as error:
                 if copies > 1 or not axes or isinstance(error, TraceError):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from ...model.data import Data
 from ...model.parameters import Parameters
 from ...model.sites import Message, Sites
 from ..single_pass.rules import to_known_operators
+from ..single_pass.rules.layers import FUSED
 from ..tracing.graph import Graph, Node, Reads, TraceError, ancestors, leaves, substitute
 from ..tracing.record import Recorder
 from .weights import GaussianWeights
@@ -62,20 +64,25 @@ class Tracer:
         noisy: Collection[str] = (),
         draws: bool = False,
         any_data: bool = False,
+        unfused: bool = False,
     ) -> Trace:
         """Record the model, and `read` on its sites.
 
         `noisy` names uncertain inputs, and `draws` allows random numbers. With `any_data`, a
-        network that branches on its inputs is asked not to, as `torch.export` asks.
+        network that branches on its inputs is asked not to, as `torch.export` asks. With
+        `unfused`, attention and recurrent layers are broken up even where they are certain.
         """
-        trace = self._record(data, read, noisy, draws)
+        record = partial(self._record, data, read, noisy, draws, FUSED if unfused else ())
+        trace = record()
         if any_data and trace.guards:
             with _as_if_exporting():
-                return self._record(data, read, noisy, draws)
+                return record()
         return trace
 
-    def _record(self, data: Data, read: Any, noisy: Collection[str], draws: bool) -> Trace:
-        recorder = Recorder(to_known_operators)
+    def _record(
+        self, data: Data, read: Any, noisy: Collection[str], draws: bool, always: Collection[str]
+    ) -> Trace:
+        recorder = Recorder(to_known_operators, always)
         with torch.inference_mode(False):
             tensors = {name: _own(tensor) for name, tensor in data.tensors.items()}
             loc = {name: _own(tensor) for name, tensor in self.weights.loc.items()}

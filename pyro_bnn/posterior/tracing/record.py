@@ -7,7 +7,7 @@ Python read.
 
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -38,12 +38,13 @@ def autograd(enabled: bool) -> AbstractContextManager[Any]:
 class Recorder(TorchDispatchMode):
     """Declare the inputs, run the code under `recording`, and ask for its results' `nodes`."""
 
-    def __init__(self, rewrite: Rewrite | None = None) -> None:
+    def __init__(self, rewrite: Rewrite | None = None, always: Collection[str] = ()) -> None:
+        """The operators named in `always` are rewritten on certain values too."""
         super().__init__()
         self.aliases = Aliases()
         self.guards: dict[Node, Tensor] = {}
         """Values that steered Python. The graph holds only for data that give them again."""
-        self._rewrite = rewrite
+        self._rewrite, self._always = rewrite, always
         self._seen: dict[Any, Node] = {}
 
     @classmethod
@@ -81,7 +82,10 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func._schema.is_mutable:
             return self._write(func, args, kwargs)
-        if self._rewrite and any(n.is_uncertain for n in leaves(self.nodes((args, kwargs)), Node)):
+        operands = map(self.aliases.read, leaves((args, kwargs), Tensor))
+        if self._rewrite and (
+            name_of(func) in self._always or any(n.is_uncertain for n in operands)
+        ):
             with self:
                 result = self._rewrite(self, func, args, kwargs)
             if result is not NotImplemented:

@@ -17,6 +17,9 @@ from ..moments import Moments, Value, mean_of, over_probes, times, total
 from .table import rewrite, rule
 
 LAYERS = ("linear", "convolution")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+FUSED = (*_RECURRENT, "scaled_dot_product_attention")
+"""`vmap` cannot map the kernels of these."""
 _MAX_COVARIANCE = 2**28
 
 aten = torch.ops.aten
@@ -89,7 +92,7 @@ def attention(recorder: Recorder, op: Any, *args: Any, **kwargs: Any) -> Tensor:
         return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-@rewrite("lstm", "gru", "rnn_tanh", "rnn_relu")
+@rewrite(*_RECURRENT)
 def recurrent(recorder: Recorder, op: Any, *args: Any, **kwargs: Any) -> Any:
     """Step by step, in place of a library's fused kernel."""
     backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
