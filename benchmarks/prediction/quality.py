@@ -24,8 +24,6 @@ from .. import fashion
 from . import networks
 from .report import duration, header, row, timed
 
-DRAWS = (1, 10, 100, 1000)
-
 
 class Task(NamedTuple):
     net: nn.Module
@@ -119,7 +117,7 @@ def uci_task(folder, name, split):
     return Task(net, model, guide, train, validation, test, foreign, float(np.log(spread[-1])))
 
 
-def contenders(task):
+def contenders(task, counts):
     """Each is a posterior and the options of its `predict`."""
     single = {"method": "single_pass"}
     trained = dict(task.net.named_parameters())
@@ -139,12 +137,12 @@ def contenders(task):
     yield "trained network", point(trained), {}
     for label, subset in (("last-layer Laplace", "last_layer"), ("Laplace", "all")):
         fit = bnn.laplace(task.model, *task.train, subset=subset)
-        if subset == "all" and task.train[0].dim() == 2:
+        if subset == "all":
             yield f"{label}, linearised", fit, {"method": "linearised"}
         yield f"{label}, single pass", fit, single
         yield f"{label}, single pass, calibrated", fit.calibrate(*task.validation), single
     yield "mean-field, its mean network", point(means), {}
-    for draws in DRAWS:
+    for draws in counts:
         yield f"mean-field, {draws:,} draw{'s' * (draws > 1)}", task.guide, {"draws": draws}
     yield "mean-field, single pass", task.guide, single
     yield "mean-field, single pass, calibrated", task.guide.calibrate(*task.validation), single
@@ -153,7 +151,7 @@ def contenders(task):
 def scores(task, posterior, options):
     """Each test row's log density; the calibration error, accuracy or RMSE, AUROC and seconds."""
     x, y = task.test
-    if options.get("method"):
+    if options.get("method") == "single_pass":
         posterior.predict(x, **options)  # The first call records the network.
     prediction, seconds = timed(lambda: posterior.predict(x, seed=0, **options))
     foreign = posterior.predict(task.foreign, seed=0, **options)
@@ -172,10 +170,10 @@ def scores(task, posterior, options):
     return log_density, [float(error), float(fit), auroc, seconds, posterior.variance_scale]
 
 
-def report(name, tasks):
+def report(name, tasks, counts):
     densities, others = defaultdict(list), defaultdict(list)
     for task in tasks:
-        for label, posterior, options in contenders(task):
+        for label, posterior, options in contenders(task, counts):
             log_density, rest = scores(task, posterior, options)
             densities[label].append(log_density)
             others[label].append(rest)
@@ -203,14 +201,20 @@ def main():
     parser.add_argument("names", nargs="+")
     parser.add_argument("--data", type=Path)
     parser.add_argument("--splits", type=int, default=5)
+    parser.add_argument("--most-draws", type=int, choices=(100, 1000), default=1000)
     options = parser.parse_args()
+    counts = [count for count in (1, 10, 100, 1000) if count <= options.most_draws]
     torch.set_num_threads(1)
     for name in options.names:
         torch.manual_seed(0)
         if name in ("mlp", "cnn", "transformer"):
-            report(name, [fashion_task(name)])
+            report(name, [fashion_task(name)], counts)
         else:
-            report(name, (uci_task(options.data, name, split) for split in range(options.splits)))
+            report(
+                name,
+                (uci_task(options.data, name, split) for split in range(options.splits)),
+                counts,
+            )
 
 
 if __name__ == "__main__":

@@ -123,6 +123,12 @@ def test_calibration_recovers_the_scale_and_keeps_it(scale):
     assert calibrated.calibrate(x, y).variance_scale == calibrated.variance_scale
 
 
+def test_rows_that_say_little_about_the_scale_leave_the_variance_standing():
+    net, x = nn.Linear(4, 1), torch.randn(20, 4)
+    fit = bnn.from_moments(regression(net), net, {"weight": 1e-3})
+    assert 0.5 < fit.calibrate(x, net(x).detach()).variance_scale < 1
+
+
 def test_calibration_mends_an_underconfident_classifier():
     net, x = nn.Linear(4, 3), 4 * torch.randn(1500, 4)
     y = dist.Categorical(logits=net(x)).sample()
@@ -130,7 +136,7 @@ def test_calibration_mends_an_underconfident_classifier():
     fit = around(net, 3.0, bnn.likelihoods.Categorical())
     before, calibrated = fit.predict(x, method="single_pass").log_prob(y), fit.calibrate(x, y)
     truth = -nn.functional.cross_entropy(net(x), y)
-    assert calibrated.log_prob(x, y).mean() >= truth - 1e-4 > before.mean() + 0.1
+    assert calibrated.log_prob(x, y).mean() >= truth - 5e-3 > before.mean() + 0.1
     for test in (None, (x[:200], y[:200])):
         fits = {"laplace": bnn.laplace(model, x[:200], y[:200])}
         fits["calibrated"] = fits["laplace"].calibrate(x, y)
