@@ -91,6 +91,7 @@ def tuned(net, x, y, structure, subset, batch_size):
 
 def speed():
     (x, y), (x_test, y_test) = fashion.load("train"), fashion.load("t10k")
+    validation = x[-2000:].flatten(1), y[-2000:]
     x, x_test, y_test = x.flatten(1)[:ROWS], x_test.flatten(1)[:1000], y_test[:1000]
     y = y[:ROWS]
     net = networks.trained("peer", networks.mlp(784, 100, 100, 10), x, y, steps=2000)
@@ -124,6 +125,7 @@ def speed():
         "its fit, single pass here": predictor(imported(net, fit, "kronecker"), **single),
         "linearised": predictor(ours),
         "single pass": predictor(ours, **single),
+        "single pass, calibrated": predictor(ours.calibrate(*validation)),
         "single pass, full covariance": predictor(ours, covariance="full", **single),
         "trained network": lambda x: net(x).softmax(-1).detach(),
     }

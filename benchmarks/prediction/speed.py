@@ -20,9 +20,9 @@ def single_pass(posterior, x):
 
 
 def mlp():
-    header("784-400-400-10", "rows", "plain", "`predict`", "`as_module`", "100 draws", "first call")
-    for activation in (nn.ReLU, nn.Tanh, nn.GELU):
-        net = networks.mlp(784, 400, 400, 10, activation=activation)
+    header("MLP", "rows", "plain", "`predict`", "`as_module`", "100 draws", "first call")
+    for width, activation in ((400, nn.ReLU), (400, nn.Tanh), (400, nn.GELU), (1024, nn.ReLU)):
+        net = networks.mlp(784, width, width, 10, activation=activation)
         model = bnn.BNN(net, bnn.likelihoods.Categorical())
         posterior = bnn.from_moments(model, net, networks.relative_variances(net, 0.3))
         module = posterior.as_module(torch.randn(2, 784))
@@ -38,7 +38,7 @@ def mlp():
                 times = race(calls, rounds=21)
                 draws = race({0: partial(posterior.predict, x, draws=100)}, rounds=3)[0]
             row(
-                activation.__name__,
+                f"784-{width}-{width}-10, {activation.__name__}",
                 rows,
                 duration(times["plain"]),
                 *(against(times[name], times["plain"]) for name in ("predict", "module")),

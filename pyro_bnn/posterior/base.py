@@ -202,7 +202,7 @@ class Posterior(ABC):
         """
         chosen = self._method(method, covariance)
         draws = None if draws is None else require_count("draws", draws)
-        x = x.detach().clone() if type(x) is Tensor else copy_inputs(x)
+        x = x.clone() if type(x) is Tensor and not x.requires_grad else copy_inputs(x)
         x_variance = None if x_variance is None else copy_inputs(x_variance)
         if chosen.name != "sampling":
             seed = 0 if seed is None else resolve_seed(seed)
@@ -402,7 +402,7 @@ class Posterior(ABC):
     def _default_draws(self) -> int:
         return min(1000, max(100, 10**8 // self._size))
 
-    @property
+    @cached_property
     def _hidden(self) -> Hidden:
         if self._dataset is None:
             return Hidden()

@@ -65,6 +65,10 @@ class GaussianPrediction(Prediction):
         head = self._outputs[0].head
         return super().mean if head.is_classes and head.logits is None else self._joined("mean")
 
+    @property
+    def probs(self) -> Tensor:
+        return super().probs if self._outputs[0].head.logits is None else self._joined("mean")
+
     def function_interval(self, prob: float = 0.9) -> tuple[Tensor, Tensor]:
         if self._outputs[0].head.loc is None:
             return super().function_interval(prob)

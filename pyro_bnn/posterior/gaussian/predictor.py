@@ -1,7 +1,7 @@
 """Single-pass and linearised outputs for blocks of rows, and what is kept between calls."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ from .outputs import Outputs, parts_of, scale_roots
 from .staging import stage
 from .trace import Recent, Trace, Traced, Tracer
 from .weights import GaussianWeights
+
+_LARGER_BLOCKS = 4
 
 Program = Callable[..., Outputs]
 """From a block's tensors, and then its inputs' variances."""
@@ -63,8 +65,8 @@ class Predictor:
         return self._programs.get(key, block, partial(self._make, rows, site, method, block, noise))
 
     def row_cost(self, description: Description, method: Method) -> int:
-        if method.covariance != "full":
-            return description.row_cost
+        if method.covariance != "full":  # With no draws beside it, a block can be larger.
+            return description.row_cost // _LARGER_BLOCKS + 1
         matrices = [mean for mean in self.weights.loc.values() if mean.dim() == 2]
         width = max((min(mean.shape) for mean in matrices), default=1)
         return max(description.row_cost * width // 8, width * width // 2)
@@ -155,7 +157,8 @@ class Passes:
         return self._found[key]
 
     def _run(self, row_cost: int) -> list[Outputs]:
-        dataset, found = self.rows.dataset, []
+        dataset = replace(self.rows.dataset, description=replace(self.description, row_cost=1))
+        found = []
         with progress_bar("predict", self.description.rows.count, self._progress) as bar:
             for block, noise in self._noise.beside(dataset, dataset.blocks(row_cost)):
                 program = self.predictor.program(self.rows, self.site, self.method, block, noise)[1]

@@ -43,7 +43,7 @@ def to_module(
     """
     root, code = torch.nn.Module(), fx.Graph()
     inputs = [code.placeholder(name) for name in names]
-    overwrites = overwriting(graph) if reuse else set()
+    overwrites = overwriting(graph) if reuse else {}
     made: dict[Any, fx.Node] = {}
 
     def operand(value: Any) -> Any:
@@ -83,11 +83,13 @@ def to_module(
             target = torch.nn.functional.linear
         if not leaves((args, kwargs), fx.Node):
             args = tuple(map(as_one_value, args))
-        overwrite = node in overwrites and isinstance(args[0], fx.Node)
+        overwrite = node in overwrites and isinstance(args[overwrites[node]], fx.Node)
         args, kwargs = substitute((args, kwargs), Tensor | Size, operand)
-        if overwrite and hasattr(Tensor, node.name):
+        if overwrite and (overwrites[node] or node.name == "minimum"):
+            kwargs |= {"out": args[overwrites[node]]}
+        elif overwrite and hasattr(Tensor, node.name):
             return code.call_method(node.name + "_", args, kwargs)
-        if overwrite:
+        elif overwrite:
             target = getattr(torch.ops.aten, node.name + "_")
         return code.call_function(target, args, kwargs)
 
