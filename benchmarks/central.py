@@ -45,7 +45,7 @@ def main():
     else:
         problems["reduced rank, 2 units"] = reduced_rank(2)
         methods = published(2, 4) | published(4, 16)
-        methods |= {f"{n}, default": partial(bnn.guides.Flow, base=b) for n, b in BASES.items()}
+        methods["collapsed"] = bnn.guides.Collapsed
         methods["true free energy"] = Method("annealing", temperatures=1000)
         result = sweep(problems, methods, sizes=sizes(6), seeds=5, folder=options.folder)
     print(result, f"\n{len(result.table)} fits in {time.perf_counter() - started:.0f} s")

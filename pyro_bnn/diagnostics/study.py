@@ -133,14 +133,14 @@ class Study:
         if isinstance(x, DataLoader):
             return self.true_rows(fit.rows)
         assert self.true_log_prob is not None
-        return _one_a_row(to_numpy(self.true_log_prob(x, y)), len(fit.test_log_prob))
+        return one_a_row(to_numpy(self.true_log_prob(x, y)), len(fit.test_log_prob))
 
     def true_rows(self, dataset: Dataset) -> np.ndarray:
         """Each row's log density under the truth."""
         assert self.true_log_prob is not None
         keywords = self.test is not None and isinstance(self.test[0], Mapping)
         values = over_blocks(self.true_log_prob, dataset, keywords=keywords)
-        return _one_a_row(values, dataset.description.rows.count)
+        return one_a_row(values, dataset.description.rows.count)
 
     def _check_sites(self) -> None:
         if not self.sites:
@@ -227,7 +227,7 @@ def _names(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else [str(name) for name in names]
 
 
-def _one_a_row(values: np.ndarray, rows: int) -> np.ndarray:
+def one_a_row(values: np.ndarray, rows: int) -> np.ndarray:
     if values.size != rows:
         raise ValueError(
             f"true_log_prob must give one value for each of {rows} rows, not shape {values.shape}"

@@ -62,11 +62,11 @@ class Factorised(Guide):
             self.local_sites = local_sites(description, fan_in)
 
     def loc(self, name: str) -> Tensor:
-        """A site's mean, in unconstrained space."""
+        """The mean of a site's normal factor, in unconstrained space."""
         return getattr(self, key("loc", name))
 
     def scale(self, name: str) -> Tensor:
-        """A site's standard deviation, in unconstrained space."""
+        """The standard deviation of a site's normal factor, in unconstrained space."""
         return getattr(self, key("log_scale", name)).exp()
 
     def draw_normal(self, name: str, loc: Tensor, scale: Tensor) -> Tensor:

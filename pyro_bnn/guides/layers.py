@@ -1,6 +1,7 @@
 """Find a model's linear and convolutional layers by watching it run."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,13 +24,28 @@ _RESHAPES = {Tensor.squeeze, Tensor.unsqueeze, Tensor.reshape, Tensor.view}
 class Layer:
     weight: str
     unit_axis: int | None
-    """The weight's axis of output units; None for a vector, which is one unit."""
+    """The weight's axis of output units; None if there is one unit."""
     bias: str | None = None
+    groups: int = 1
+    """Of a transposed convolution, whose groups share the axis of units."""
+    stride: int = 1
+    """A transposed convolution's output meets only one in so many of the kernel's entries."""
 
     def by_unit(self, weight: Tensor) -> Tensor:
-        """Sum over each unit's inputs, keeping the axes."""
-        inputs = [axis for axis in range(weight.dim()) if axis != self.unit_axis]
-        return weight.sum(inputs, keepdim=True)
+        """The sum over each unit's inputs, as a vector."""
+        if self.unit_axis is None:
+            return weight.sum().reshape(1)
+        if self.unit_axis == 0:
+            return weight.reshape(len(weight), -1).sum(1)
+        grouped = weight.unflatten(0, (self.groups, -1)).movedim(self.unit_axis + 1, 1)
+        return grouped.flatten(2).sum(2).flatten() / self.stride
+
+    def to_weights(self, units: Tensor, shape: torch.Size) -> Tensor:
+        """Each unit's value for each of its weights, in a shape that broadcasts."""
+        if self.groups > 1:
+            rows = units.reshape(self.groups, -1).repeat_interleave(shape[0] // self.groups, 0)
+            return rows.reshape(rows.shape + (1,) * (len(shape) - 2))
+        return units.reshape([-1 if axis == self.unit_axis else 1 for axis in range(len(shape))])
 
 
 class Layers(TorchFunctionMode):
@@ -49,26 +65,39 @@ class Layers(TorchFunctionMode):
         given = [*args, *(kwargs or {}).values()]
         if func in _FLIPS | _RESHAPES and id(args[0]) in self._views:
             name, flipped, _ = self._views[id(args[0])]
-            if func in _FLIPS or result.squeeze().shape == args[0].squeeze().shape:
+            if result.squeeze().shape[:: -1 if func in _FLIPS else 1] == args[0].squeeze().shape:
                 self._views[id(result)] = name, flipped != (func in _FLIPS), result
-        elif func in _BY_ROW | _TRANSPOSED:
-            self._note(given[0], given[1], result, units_first=func in _BY_ROW)
+        elif func in _BY_ROW:
+            self._note(given[0], given[1], result, axis=0)
+            self._add_bias(result, given[2:], result)
+        elif func in _TRANSPOSED:
+            stride = dict(enumerate(args)).get(3, (kwargs or {}).get("stride", 1))
+            axes = given[1].dim() - 2
+            stride = math.prod(stride) if isinstance(stride, Sequence) else stride**axes
+            groups = result.shape[-axes - 1] // given[1].shape[1]
+            self._note(given[0], given[1], result, axis=1, groups=groups, stride=stride)
             self._add_bias(result, given[2:], result)
         elif func in MATMULS and id(given[1]) in self._views:
-            self._note(given[0], given[1], result, units_first=False)
+            self._note(given[0], given[1], result, axis=-1)
         elif func in MATMULS:
-            self._note(given[1], given[0], result, units_first=True)
+            self._note(given[1], given[0], result, axis=-2)
         elif func in _SUMS:
             self._add_bias(given[0], given[1:], result)
             self._add_bias(given[-1], given[:1], result)
         return result
 
-    def _note(self, x: Tensor, weight: Tensor, output: Tensor, *, units_first: bool) -> None:
+    def _note(self, x: Tensor, weight: Tensor, output: Tensor, *, axis: int, **layout: Any) -> None:
+        """`axis` holds the units in `weight`, which may be a view of the site's value."""
         name, flipped, _ = self._views.get(id(weight), (None, False, None))
-        if name is None or name in self.layers or not self.values[name].dim():
+        if name is None or name in self.layers:
             return
-        axis = None if self.values[name].dim() == 1 else int(units_first == flipped)
-        self.layers[name] = Layer(name, axis)
+        unit_axis = axis if layout else None
+        if not layout and weight.dim() > 1 and weight.shape[axis] > 1:
+            # A view keeps the axes that are longer than one, though a flip turns their order.
+            stored = [i for i, size in enumerate(self.values[name].shape) if size > 1]
+            place = sum(size > 1 for size in weight.shape[:axis])
+            unit_axis = stored[-1 - place if flipped else place]
+        self.layers[name] = Layer(name, unit_axis, **layout)
         self.signals[name] = x.square().mean(), output.var(correction=0)
         self._outputs[id(output)] = name, output
 

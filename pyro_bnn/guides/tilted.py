@@ -28,8 +28,9 @@ def second_moment_rule(layer: Layer, loc: Tensor, variance: Tensor, depth: int) 
 
 
 def published_rule(layer: Layer, loc: Tensor, variance: Tensor, depth: int) -> Tensor:
+    """Its prior shrinks with the guide, which would collapse if its gradient knew of that."""
     room = (2 - (1 - 1 / math.pi) * layer.by_unit(loc).square()).abs().clamp(min=1e-4)
-    return (1 / room - 1 / variance).abs()
+    return (1 / room - 1 / variance.detach()).abs()
 
 
 RULES = {"second_moment": second_moment_rule, "published": published_rule}
@@ -44,7 +45,8 @@ class Tilted(MeanField):
 
     The self-stabilising prior follows the guide's means, and sets each unit's variance so that the
     signal of a ReLU network keeps its size from layer to layer. It acts on linear and convolutional
-    layers with their biases; all other sites are as under `MeanField`.
+    layers with their biases, and a fixed prior on every site of real values. All other sites are
+    as under `MeanField`.
 
     Training scores the draws against the tilting prior, which gives no bound for the model. The
     posterior's `free_energy()` scores them against the model's own prior.
@@ -90,9 +92,9 @@ class Tilted(MeanField):
 
     def setup(self, description: Description) -> None:
         super().setup(description)
-        values = {name: site.typical for name, site in self.sites.items()}
+        values = {name: site.typical.clone().requires_grad_() for name, site in self.sites.items()}
         real = {name: v for name, v in values.items() if is_real(self.sites[name].support)}
-        with torch.no_grad(), pyro.poutine.block(), Layers(real) as found:
+        with torch.enable_grad(), pyro.poutine.block(), Layers(real) as found:
             sites = run(description.model, description.sample, values)
         self.depth = len(found.layers)
         self.layers = {
@@ -100,11 +102,21 @@ class Tilted(MeanField):
             for layer in found.layers.values()
             for name in filter(None, (layer.weight, layer.bias))
         }
-        """The layer of each tilted site."""
-        for name in self.layers:
+        """The layer of each site that is a layer's weight or bias."""
+        if self.rule and not self.layers:
+            raise ValueError(
+                "the self-stabilising prior needs a latent weight in a linear or convolutional "
+                "layer (`@`, `F.linear` or `F.conv*`), and the model has none; use MeanField"
+            )
+        self.tilted = list(self.layers if self.rule else real)
+        for name in self.tilted:
             prior = unwrap(sites[name]["fn"])[0]
             precision = values[name].new_full((), self.fixed[1] ** -2 if self.fixed else 0.0)
-            if self.combined and isinstance(prior, torch.distributions.Normal):
+            # A scale that is latent or learned is not known until the model runs.
+            is_fixed = (
+                isinstance(prior, torch.distributions.Normal) and not prior.scale.requires_grad
+            )
+            if self.combined and is_fixed:
                 uniform = bool(prior.scale.min() == prior.scale.max())
                 precision = precision + (prior.scale.min() if uniform else prior.scale) ** -2
             self.register_buffer(key("precision", name), precision)
@@ -141,7 +153,7 @@ class Tilted(MeanField):
 
     def _tilted(self, name: str, known: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
         """The site's scale, and the stabilising prior's precision."""
-        if name not in self.layers:
+        if name not in self.tilted:
             return super().scale(name), None
         if self.rule is None:
             return self._precision(name).rsqrt(), None
@@ -149,10 +161,10 @@ class Tilted(MeanField):
         if layer.weight not in known:
             loc = self.loc(layer.weight)
             variance = layer.by_unit(1 / self._precision(layer.weight))
-            fan_in = loc.numel() // variance.numel()
+            fan_in = loc.numel() / variance.numel() / layer.stride
             known[layer.weight] = fan_in * RULES[self.rule](layer, loc, variance, self.depth)
-        pull = known[layer.weight]
-        pull = pull if name == layer.weight else pull.reshape(self.loc(name).shape)
+        pull, shape = known[layer.weight], self.loc(name).shape
+        pull = layer.to_weights(pull, shape) if name == layer.weight else pull.reshape(shape)
         return (self._precision(name) + pull).rsqrt(), pull
 
 
@@ -165,7 +177,7 @@ class _TiltingPriors(pyro.poutine.messenger.Messenger):
 
     def _pyro_sample(self, msg: Message) -> None:
         guide, name = self.guide, msg["name"]
-        if name not in guide.layers or (guide.rule is None and guide.fixed is None):
+        if name not in guide.tilted or (guide.rule is None and guide.fixed is None):
             return
         loc, own = guide.loc(name), unwrap(msg["fn"])[0]
         if guide.combined and not isinstance(own, torch.distributions.Normal):

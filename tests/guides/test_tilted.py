@@ -101,6 +101,50 @@ def test_it_finds_layers_however_they_are_written():
     }
 
 
+@pytest.mark.parametrize("options", [{}, {"groups": 4}, {"stride": 2}, {"groups": 2, "stride": 2}])
+def test_a_transposed_convolutions_units_are_its_channels(options):
+    model = bnn.BNN(nn.ConvTranspose1d(8, 12, 2, **options), bnn.likelihoods.Gaussian(1.0))
+    x = torch.randn(30, 8, 40)
+    y = model(x)
+    fit = untrained(model, Tilted(model, combined=False, init_scale=3.0), x, y)
+    (row,) = bnn.signal_propagation(fit, x, seed=0).itertuples()
+    assert fit.guide.layers.keys() == {"weight", "bias"}
+    assert row.measured == pytest.approx(row.predicted, rel=0.1)
+    assert 1.8 < row.measured < 3
+
+
+def test_a_learned_prior_scale_does_not_cap_the_spread():
+    def model(x, y=None):
+        scale = pyro.param("scale", torch.tensor(0.1), dist.constraints.positive)
+        w = pyro.sample("w", dist.Normal(0.0, scale).expand([1, 2]).to_event(2))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(x @ w.squeeze(0), 0.5), obs=y)
+
+    x = torch.randn(100, 2) * torch.tensor([1.0, 0.0])
+    guide = Tilted(model, tilt=None)
+    fit = bnn.svi(model, guide, x, x[:, 0] + 0.5 * torch.randn(100), steps=4000, seed=0)
+    assert fit.guide.layers["w"].unit_axis is None
+    assert fit.guide.scale("w")[0, 1] > 0.5
+
+
+def test_the_published_rule_does_not_collapse():
+    x = torch.randn(50, 3)
+    model = bnn.BNN(mlp(3, 16, 1, activation=nn.ReLU), bnn.likelihoods.Gaussian(1.0))
+    guide = Tilted(model, tilt="published")
+    fit = bnn.svi(model, guide, x, x[:, :1] + torch.randn(50, 1), steps=4000, seed=0)
+    assert fit.predict(x, draws=100, seed=0).epistemic.mean() > 0.01
+
+
+def test_without_a_layer_a_rule_is_refused_and_a_fixed_tilt_acts():
+    def model(x, y=None):
+        pyro.sample("y", dist.Normal(pyro.sample("w", dist.Normal(0.0, 1.0)), 1.0), obs=y)
+
+    data = None, {"y": torch.zeros(())}
+    with pytest.raises(ValueError, match="has none"):
+        quick_fit(model, *data, Tilted(model))
+    assert quick_fit(model, *data, Tilted(model, tilt=0.01)).guide.scale("w") < 0.01
+
+
 def test_the_signal_keeps_its_size_where_mean_fields_explodes():
     model = bnn.BNN(he(mlp(*[100] * 11, activation=nn.ReLU)), bnn.likelihoods.Gaussian(1.0))
     x, y = torch.randn(50, 100), torch.randn(50, 100)

@@ -1,10 +1,14 @@
+import importlib
 import math
 import multiprocessing
 import os
+import pickle
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -25,6 +29,7 @@ from pyro_bnn.inference.planning import plan_fit
 from pyro_bnn.inference.together import run_together
 from pyro_bnn.singular import Method, Problem, Sweep, sweep
 from pyro_bnn.singular.sweeps.cells import Batch
+from pyro_bnn.singular.sweeps.workers import _Task
 
 TRUTH = torch.tensor([0.5, -1.0])
 QUICK = {"mean-field": Method(bnn.guides.MeanField, steps=200)}
@@ -46,6 +51,10 @@ def linear_problem(prior=1.0):
         return dist.Normal(x @ torch.tensor([0.5, -1.0]), 0.5).log_prob(y)
 
     return Problem(model, simulate, true_log_prob=true_log_prob, rlct=1.0)
+
+
+def from_numpy(n):
+    return np.random.default_rng().normal(size=(n, 2)), np.zeros(n)
 
 
 def figures(result):
@@ -221,6 +230,18 @@ def test_no_edit_meets_a_stale_cell(tmp_path, runs):
         assert is_run(Problem(from_file, plain.simulate))
 
 
+def test_a_worker_runs_the_code_that_was_sent_and_not_its_own_import(tmp_path, monkeypatch):
+    source = "import torch\ndef simulate(n):\n    return torch.full((n, 2), 1.0), torch.zeros(n)\n"
+    (tmp_path / "users_module.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    problem = replace(linear_problem(), simulate=importlib.import_module("users_module").simulate)
+    task = _Task(Batch(problem, EAGER["mean-field"], 20, (0,), 5))
+    sent = pickle.dumps(task)
+    sys.modules.pop("users_module")
+    (tmp_path / "users_module.py").write_text(source.replace("1.0", "100.0"))
+    assert pickle.loads(sent)()[0]["free_energy"] == task()[0]["free_energy"]
+
+
 def test_threads_give_the_serial_result(serial):
     with ThreadPoolExecutor(2) as pool:
         result = sweep(linear_problem(), QUICK, executor=pool, **SMALL)
@@ -265,6 +286,11 @@ def test_dask_gives_the_serial_result_though_a_worker_is_killed(serial, tmp_path
         ({"methods": {"m": "hmc"}}, "'hmc'"),
         ({"methods": {"m": bnn.guides.MeanField(linear_problem().model)}}, "a new guide"),
         ({"methods": {"m": Method(bnn.guides.MeanField, lr=-1)}}, "cannot fit 'm'"),
+        ({"problem": replace(linear_problem(), simulate=from_numpy)}, "torch's generator"),
+        (
+            {"problem": replace(linear_problem(), true_log_prob=lambda x, y: x)},
+            "one value for each",
+        ),
         ({"sizes": [10, 10]}, "none twice"),
         ({"sizes": 10}, "must be a list"),
         ({"seeds": 0}, "at least 1"),

@@ -5,11 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
+from ...diagnostics.rows import to_numpy
+from ...diagnostics.study import one_a_row
 from ...inference.fit import Fit, FitError
 from ...inference.nuts import nuts
 from ...inference.planning import plan_fit
+from ...model.snapshot import snapshot
 from ...posterior.base import Posterior
 from ...posterior.estimate import Estimate
 from ...runtime import derive_seed, isolated
@@ -43,18 +47,18 @@ class Batch:
 
     def plan(self, seed: int) -> Fit:
         """The fit of a guide, not yet started."""
-        model, factory = self.problem.model, self.method.fit
+        (model,), factory = snapshot(self.problem.model), self.method.fit
         assert callable(factory)
         with isolated(self._seed(seed, _GUIDE)):
             guide = factory(model)
         options = self.method.options
         return plan_fit(model, guide, *self.train(seed), seed=self._seed(seed, _FIT), **options)
 
-    def true_log_prob(self, x: Any, y: Any) -> torch.Tensor | None:
+    def true_log_prob(self, data: tuple[Any, Any], rows: int) -> np.ndarray | None:
         if self.problem.true_log_prob is None:
             return None
         with isolated(0), torch.no_grad():
-            return torch.as_tensor(self.problem.true_log_prob(x, y)).double().cpu()
+            return one_a_row(to_numpy(self.problem.true_log_prob(*data)), rows)
 
     def run(self) -> list[Cell]:
         """A cell for each seed."""
@@ -97,7 +101,7 @@ class Batch:
             return {"note": str(error)}
         if self.method.fit == "annealing" and energy.is_bound:
             return {"note": f"the annealing runs disagree, and give only {energy}"}
-        cell, truth = _entry("free_energy", energy), self.true_log_prob(*self.train(seed))
+        cell, truth = _entry("free_energy", energy), self.true_log_prob(self.train(seed), self.size)
         if truth is None:
             return cell
         normalised = energy._replace(value=energy.value + float(truth.sum()))
@@ -105,9 +109,9 @@ class Batch:
 
     def _predictions(self, seed: int, fit: Posterior) -> Cell:
         test = self.test(seed)
-        log_prob = fit.log_prob(*test, seed=self._seed(seed, _SCORE)).double().cpu()
+        log_prob = to_numpy(fit.log_prob(*test, seed=self._seed(seed, _SCORE)))
         cell = _entry("test_log_density", Estimate.of_mean(log_prob))
-        truth = self.true_log_prob(*test)
+        truth = self.true_log_prob(test, self.test_rows)
         if truth is None:
             return cell
         return cell | _entry("generalisation_error", Estimate.of_divergence(truth - log_prob))

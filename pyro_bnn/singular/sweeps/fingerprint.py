@@ -79,7 +79,7 @@ def _parts(item: Any) -> Iterator[Any]:
                 yield item.cell_contents
         case FunctionType():
             yield from (item.__code__, item.__defaults__, item.__kwdefaults__, item.__closure__)
-            if _is_users(item.__globals__.get("__file__")):
+            if is_users(item.__globals__.get("__file__")):
                 yield from _named(item.__globals__, sorted(_names(item.__code__)), [])
         case MethodType():
             yield from (item.__func__, item.__self__)
@@ -94,7 +94,7 @@ def _parts(item: Any) -> Iterator[Any]:
         case type():
             yield item.__qualname__
             module = sys.modules.get(item.__module__)
-            if item.__module__ != "builtins" and _is_users(getattr(module, "__file__", None)):
+            if item.__module__ != "builtins" and is_users(getattr(module, "__file__", None)):
                 yield item.__bases__
                 yield from (pair for pair in vars(item).items() if pair[0] not in _BOOKKEEPING)
         case _:
@@ -102,7 +102,8 @@ def _parts(item: Any) -> Iterator[Any]:
             yield vars(item) if hasattr(item, "__dict__") else _ADDRESS.sub("", repr(item))
 
 
-def _is_users(file: str | None) -> bool:
+def is_users(file: str | None) -> bool:
+    """Whether code from `file` is no installed library's."""
     return file is None or not file.startswith(_LIBRARIES)
 
 
@@ -118,5 +119,5 @@ def _named(space: Mapping[str, Any], names: list[str], modules: list[ModuleType]
             value = space[name]
             yield name, value
             file = getattr(value, "__file__", "") if isinstance(value, ModuleType) else ""
-            if file != "" and _is_users(file) and value not in modules:
+            if file != "" and is_users(file) and value not in modules:
                 yield from _named(vars(value), names, [*modules, value])

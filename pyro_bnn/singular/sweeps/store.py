@@ -27,7 +27,11 @@ def cell_keys(batch: Batch) -> dict[int, str]:
     behaviour, keys = probe(batch), {}
     for seed in batch.seeds:
         data = batch.train(seed), batch.test(seed)
-        truths = [batch.true_log_prob(*rows) for rows in data]
+        if fingerprint(data[0]) != fingerprint(batch.train(seed)):
+            raise ValueError(
+                "simulate gives other rows each time under one seed; draw from torch's generator"
+            )
+        truths = list(map(batch.true_log_prob, data, (batch.size, batch.test_rows)))
         keys[seed] = fingerprint(code, behaviour, seed, batch.size, data, truths)
     return keys
 

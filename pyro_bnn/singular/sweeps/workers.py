@@ -7,14 +7,16 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, as_completed
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import torch
 
+from ...runtime import PYRO_LOCK
 from .cells import Batch, Cell
+from .fingerprint import is_users
 
 _IMPORTED_IN = os.getpid()
 _RUN_PICKLED = """
@@ -64,7 +66,23 @@ class _Task:
         return self.batch.run()
 
     def __reduce__(self) -> Any:
-        return _Travelled, (cloudpickle.dumps((self.batch, torch.get_default_dtype())),)
+        with PYRO_LOCK, _users_code_by_value():
+            return _Travelled, (cloudpickle.dumps((self.batch, torch.get_default_dtype())),)
+
+
+@contextmanager
+def _users_code_by_value() -> Iterator[None]:
+    """A worker that imported the user's module before an edit would otherwise run the old code."""
+    registered = cloudpickle.list_registry_pickle_by_value()
+    files = {name: getattr(m, "__dict__", {}).get("__file__") for name, m in [*sys.modules.items()]}
+    with ExitStack() as stack:
+        for name, file in files.items():
+            module = sys.modules[name]
+            is_source = isinstance(file, str) and Path(file).is_absolute() and is_users(file)
+            if is_source and name == module.__name__ and name not in registered:
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
 
 
 class _Travelled:
