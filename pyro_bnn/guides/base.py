@@ -34,6 +34,8 @@ class Guide(nn.Module, ABC):
     """The steps over which a new fit brings the likelihood in, so that it follows several modes."""
     needs_all_rows = False
     """Whether `draw` reads the data, and so cannot be trained in minibatches."""
+    scoring_work = 0
+    """What a draw's log density costs the free energy, in rows times latent values."""
     trains_on_bound = True
     """Whether the loss of a training step estimates the free energy that the posterior reports."""
 

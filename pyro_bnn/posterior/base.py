@@ -361,7 +361,7 @@ class Posterior(ABC):
 
         count = self._count(draws)
         first = estimate(count)
-        affordable = min(10_000, 10**9 // (self._size * self.dataset.description.rows.count))
+        affordable = min(10_000, 10**9 // self._scoring_work)
         wanted = min(count * (first.stderr / 0.03) ** 2, affordable)
         return estimate(int(wanted)) if draws is None and wanted > 2 * count else first
 
@@ -397,6 +397,11 @@ class Posterior(ABC):
     @property
     def _size(self) -> int:
         return sum(shape.numel() for shape in self._shapes.values())
+
+    @property
+    def _scoring_work(self) -> int:
+        """What one draw costs the free energy, in rows times latent values."""
+        return self._size * self.dataset.description.rows.count
 
     @property
     def _default_draws(self) -> int:

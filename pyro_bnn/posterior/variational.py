@@ -109,6 +109,11 @@ class GuidePosterior(Posterior):
         return Estimate.of_mean(self._terms(draws, resolve_seed(seed), False, training=True)[1])
 
     @property
+    def _scoring_work(self) -> int:
+        own = self._guide.scoring_work if isinstance(self._guide, Guide) else 0
+        return super()._scoring_work + own
+
+    @property
     def trains_on_bound(self) -> bool:
         return not isinstance(self._guide, Guide) or self._guide.trains_on_bound
 

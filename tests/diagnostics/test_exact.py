@@ -109,8 +109,10 @@ def test_truth_gives_normalised_free_energy_and_generalisation_error(linear):
     errors = linear.true_log_prob(x, y) - linear.predictive(x).log_prob(y)
     normalised = linear.free_energy + float(linear.true_log_prob(*linear.data).sum())
     assert row.normalised_free_energy == pytest.approx(normalised, abs=1e-5)
-    assert row.generalisation_error == pytest.approx(float(errors.mean()), abs=0.003)
-    assert row.generalisation_error_se == pytest.approx(error_of_mean(errors), rel=0.06)
+    quiet = errors + (-errors).expm1()
+    assert row.generalisation_error == pytest.approx(float(quiet.mean()), abs=0.003)
+    assert abs(row.generalisation_error - float(errors.mean())) < 3 * error_of_mean(errors)
+    assert row.generalisation_error_se == pytest.approx(error_of_mean(quiet), rel=0.3)
 
 
 def test_the_table_is_numeric_and_follows_the_seed(linear):

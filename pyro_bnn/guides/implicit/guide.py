@@ -88,6 +88,7 @@ class Implicit(Factorised):
         ).to(locs[0])
         work = description.rows.count * size + latent**3 // 4
         self.particles = min(64, max(1, 200_000 // work))
+        self.scoring_work = 50_000 * latent
         self.tempering = 3000 if size <= MAX_TEMPERED and not self.is_placed else 0
 
     def _spreads(self, description: Description) -> dict[str, Tensor]:
