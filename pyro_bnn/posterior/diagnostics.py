@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True, kw_only=True)
 class Diagnostics:
     method: str
-    """`"svi"`, `"nuts"`, `"laplace"`, `"prior"`, `"guide"`, `"draws"`, `"moments"` or `"ensemble"`."""
+    """One of "svi", "nuts", "laplace", "prior", "guide", "draws", "moments" or "ensemble"."""
     seconds: float | None = None
     """The fit's wall-clock time, compilation included."""
     engine: str | None = None
