@@ -17,6 +17,7 @@ GUIDES = {
     "flow, Gaussian base": partial(bnn.guides.Flow, base="gaussian"),
     "flow, generalized gamma base": partial(bnn.guides.Flow, base="generalized_gamma"),
     "collapsed": bnn.guides.Collapsed,
+    "implicit": bnn.guides.Implicit,
 }
 
 
