@@ -65,8 +65,7 @@ class Collapsed(Guide):
             self.inner = snapshot(inner)[0] if isinstance(inner, Guide) else inner(model)
         if isinstance(self.inner, Guide):
             self.inner.prepare(rest)
-            if not self.inner.trains_on_bound:
-                self.trains_on_bound = False
+            self.trains_on_bound = self.inner.trains_on_bound
             if not isinstance(self.inner, FullCovariance):  # Its noise is small enough with one.
                 self.particles = self.inner.particles
 

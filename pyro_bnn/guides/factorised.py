@@ -34,12 +34,8 @@ class Factorised(Guide):
         super().__init__(model)
         if init_scale is not None:
             require_positive("init_scale", init_scale)
-        if isinstance(init_loc, nn.Module):
-            init_loc = {n: p for n, p in init_loc.named_parameters() if p.requires_grad}
         self.init_scale = init_scale
-        self.init_loc = {
-            n: torch.as_tensor(v).detach().clone() for n, v in (init_loc or {}).items()
-        }
+        self.init_loc = starting_values(init_loc)
         self.local_reparameterisation = local_reparameterisation
         self.local_sites: tuple[str, ...] = ()
         """The sites that are locally reparameterised."""
@@ -89,6 +85,13 @@ class Factorised(Guide):
         if not self.local_sites:
             return super().training_context(drawn)
         return LocalReparameterisation([drawn[name] for name in self.local_sites])
+
+
+def starting_values(init_loc: Mapping[str, Tensor] | nn.Module | None) -> dict[str, Tensor]:
+    """Copies of the values by site, or of a module's trainable tensors."""
+    if isinstance(init_loc, nn.Module):
+        init_loc = {n: p for n, p in init_loc.named_parameters() if p.requires_grad}
+    return {n: torch.as_tensor(v).detach().clone() for n, v in (init_loc or {}).items()}
 
 
 def key(kind: str, site: str) -> str:

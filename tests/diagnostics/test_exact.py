@@ -112,7 +112,7 @@ def test_truth_gives_normalised_free_energy_and_generalisation_error(linear):
     quiet = errors + (-errors).expm1()
     assert row.generalisation_error == pytest.approx(float(quiet.mean()), abs=0.003)
     assert abs(row.generalisation_error - float(errors.mean())) < 3 * error_of_mean(errors)
-    assert row.generalisation_error_se == pytest.approx(error_of_mean(quiet), rel=0.3)
+    assert row.generalisation_error_se == pytest.approx(error_of_mean(quiet), rel=0.06)
 
 
 def test_the_table_is_numeric_and_follows_the_seed(linear):

@@ -78,6 +78,8 @@ def test_its_free_energy_on_constrained_sites_is_stock_pyros(family):
     estimate = fit.free_energy(seed=0)
     error = np.hypot(estimate.stderr, stock.std() / 200**0.5)
     assert abs(estimate.value - stock.mean()) < 4 * error
+    if fit.trains_on_bound:
+        assert abs(estimate.value - fit.history["loss"].iloc[-50:].mean()) < 1
     assert abs(fit.training_objective(seed=0).value - fit.history["loss"].iloc[-50:].mean()) < 1
     torch.testing.assert_close(fit.sample(7)["weights"].sum(-1), torch.ones(7, 2))
 

@@ -14,7 +14,7 @@ from ...distributions.tools import is_positive
 from ...model.description import Description
 from ...model.sites import Message, run, total_log_prob
 from ..base import Guide
-from ..factorised import key
+from ..factorised import key, starting_values
 from .model import KEY, Dropped, Unmasked, independent_rows
 
 
@@ -46,11 +46,7 @@ class Dropout(Guide):
         super().__init__(model)
         self.p = dict(p) if isinstance(p, Mapping) else p
         self._model = (Dropped(_undropped(model), _rates(p)),)
-        if isinstance(init_loc, nn.Module):
-            init_loc = {n: w for n, w in init_loc.named_parameters() if w.requires_grad}
-        self.init_loc = {
-            n: torch.as_tensor(v).detach().clone() for n, v in (init_loc or {}).items()
-        }
+        self.init_loc = starting_values(init_loc)
         self._paired = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
