@@ -23,6 +23,9 @@ LOCAL_FAN_IN = 32
 class Factorised(Guide):
     """It keeps a mean and a scale for each value. `MeanField` describes the options."""
 
+    start_narrowing = 1
+    """What the default `init_scale` is divided by."""
+
     def __init__(
         self,
         model: Callable[..., Any],
@@ -45,7 +48,7 @@ class Factorised(Guide):
         for name, site in self.sites.items():
             loc = self.unconstrain(name, self.init_loc.get(name, site.start))
             size = float(loc.square().mean().sqrt()) or 0.2
-            scale = self.init_scale or min(max(size / 20, 1e-4), 0.05)
+            scale = self.init_scale or max(min(size / 20, 0.05) / self.start_narrowing, 1e-4)
             log_scale = torch.full_like(loc, math.log(scale))
             self.register_parameter(key("loc", name), nn.Parameter(loc))
             self.register_parameter(key("log_scale", name), nn.Parameter(log_scale))

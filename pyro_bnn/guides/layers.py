@@ -1,15 +1,18 @@
 """Find a model's linear and convolutional layers by watching it run."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ..model.description import Description
+from ..model.sites import Message, run
 from .products import MATMULS
 
 _BY_ROW = {functional.linear, torch.conv1d, torch.conv2d, torch.conv3d}
@@ -31,6 +34,29 @@ class Layer:
     stride: int = 1
     """A transposed convolution's output meets only one in so many of the kernel's entries."""
 
+    @property
+    def sites(self) -> list[str]:
+        return [self.weight] if self.bias is None or self.groups > 1 else [self.weight, self.bias]
+
+    def join(self, values: Mapping[str, Tensor]) -> Tensor:
+        """The values of `sites` as a matrix, with a row for each unit."""
+        weight = self._units_first(values[self.weight])
+        return torch.cat(
+            [weight.flatten(1), *(values[n].reshape(-1, 1) for n in self.sites[1:])], 1
+        )
+
+    def part(self, matrix: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The inverse of `join`, for values in the shapes of `like`."""
+        shape = self._units_first(like[self.weight]).shape
+        weight = matrix[:, : shape[1:].numel()].reshape(shape).movedim(0, self.unit_axis or 0)
+        parts = zip(self.sites, (weight, matrix[:, -1]), strict=False)
+        return {name: value.reshape(like[name].shape) for name, value in parts}
+
+    def _units_first(self, weight: Tensor) -> Tensor:
+        return (
+            weight.reshape(1, -1) if self.unit_axis is None else weight.movedim(self.unit_axis, 0)
+        )
+
     def by_unit(self, weight: Tensor) -> Tensor:
         """The sum over each unit's inputs, as a vector."""
         if self.unit_axis is None:
@@ -46,6 +72,17 @@ class Layer:
             rows = units.reshape(self.groups, -1).repeat_interleave(shape[0] // self.groups, 0)
             return rows.reshape(rows.shape + (1,) * (len(shape) - 2))
         return units.reshape([-1 if axis == self.unit_axis else 1 for axis in range(len(shape))])
+
+
+def find_layers(
+    description: Description, names: Collection[str]
+) -> tuple[dict[str, Layer], dict[str, Message]]:
+    """The layers among these sites, and a run in which what a site affects has a gradient."""
+    latents = description.latents
+    values = {name: site.typical.clone().requires_grad_() for name, site in latents.items()}
+    with torch.enable_grad(), pyro.poutine.block(), Layers({n: values[n] for n in names}) as found:
+        sites = run(description.model, description.sample, values)
+    return found.layers, sites
 
 
 class Layers(TorchFunctionMode):

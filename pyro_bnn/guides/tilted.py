@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ..distributions.tools import is_real, unwrap
 from ..model.description import Description
-from ..model.sites import Message, run
+from ..model.sites import Message
 from ..runtime import require_positive
 from .factorised import key
-from .layers import Layer, Layers
+from .layers import Layer, find_layers
 from .mean_field import MeanField
 
 
@@ -92,14 +92,12 @@ class Tilted(MeanField):
 
     def setup(self, description: Description) -> None:
         super().setup(description)
-        values = {name: site.typical.clone().requires_grad_() for name, site in self.sites.items()}
-        real = {name: v for name, v in values.items() if is_real(self.sites[name].support)}
-        with torch.enable_grad(), pyro.poutine.block(), Layers(real) as found:
-            sites = run(description.model, description.sample, values)
-        self.depth = len(found.layers)
+        real = [name for name, site in self.sites.items() if is_real(site.support)]
+        layers, sites = find_layers(description, real)
+        self.depth = len(layers)
         self.layers = {
             name: layer
-            for layer in found.layers.values()
+            for layer in layers.values()
             for name in filter(None, (layer.weight, layer.bias))
         }
         """The layer of each site that is a layer's weight or bias."""
@@ -111,7 +109,7 @@ class Tilted(MeanField):
         self.tilted = list(self.layers if self.rule else real)
         for name in self.tilted:
             prior = unwrap(sites[name]["fn"])[0]
-            precision = values[name].new_full((), self.fixed[1] ** -2 if self.fixed else 0.0)
+            precision = self.loc(name).new_full((), self.fixed[1] ** -2 if self.fixed else 0.0)
             # A scale that is latent or learned is not known until the model runs.
             is_fixed = (
                 isinstance(prior, torch.distributions.Normal) and not prior.scale.requires_grad

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.distributions import biject_to
+from torch.distributions import AffineTransform, Transform, biject_to
 
 from ..distributions.tools import unwrap
 from ..model.data import Data
@@ -19,6 +19,8 @@ class LogJoint:
     """Each site is constrained as the model runs, so a support may depend on earlier sites."""
 
     description: Description
+    non_centred: frozenset[str] = frozenset()
+    """Sites that the vector holds in units of their prior's scale, from its location."""
 
     @cached_property
     def shapes(self) -> dict[str, torch.Size]:
@@ -39,7 +41,7 @@ class LogJoint:
                 raise ValueError(f"the model does not draw the site {name!r} on every run")
             free = unconstrained[name].reshape(self.shapes[name])
             free = free.to(self.description.sites[name].typical.dtype)
-            transform = biject_to(msg["fn"].support)
+            transform = self._transform(msg)
             value = transform(free)
             log_dets.append(transform.log_abs_det_jacobian(free, value).sum())
             return value
@@ -78,4 +80,10 @@ class LogJoint:
         with Sites(lambda msg: values.get(msg["name"])) as sites:
             data.call(self.description.model)
         messages = [sites.messages[name] for name in self.shapes]
-        return torch.cat([biject_to(m["fn"].support).inv(m["value"]).reshape(-1) for m in messages])
+        return torch.cat([self._transform(m).inv(m["value"]).reshape(-1) for m in messages])
+
+    def _transform(self, msg: Message) -> Transform:
+        if msg["name"] not in self.non_centred:
+            return biject_to(msg["fn"].support)
+        prior = unwrap(msg["fn"])[0]
+        return AffineTransform(prior.loc, prior.scale)

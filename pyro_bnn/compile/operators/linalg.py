@@ -9,16 +9,16 @@ from jax.scipy.linalg import expm
 from .reductions import vector_norm
 from .table import operator, operators
 
-# A CPU vectorises the innermost axis. Below this width, a result with many rows is better stored
+# A CPU vectorises the innermost axis. Up to this width, a result with many rows is better stored
 # transposed; XLA carries the transposition through the elementwise operators that follow.
-NARROW = 32
+NARROW = 64
 
 operators(bmm=jnp.matmul, dot=jnp.dot, linalg_matrix_exp=expm, trace=jnp.trace)
 
 
 @operator("mm")
 def mm(a: Array, b: Array) -> Array:
-    if b.shape[1] < NARROW and a.shape[0] >= 4 * NARROW:
+    if b.shape[1] <= NARROW and a.shape[0] >= max(128, 4 * b.shape[1]):
         return (b.T @ a.T).T
     return a @ b
 
