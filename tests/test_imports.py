@@ -18,6 +18,7 @@ ORDER = [
     "distributions",
     "compile",
     "runtime",
+    "storage",
 ]
 PACKAGE = ROOT / "pyro_bnn"
 SOURCES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
