@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .posterior.estimate import Estimate
     from .posterior.moments import from_moments
     from .posterior.prediction import Prediction
+    from .posterior.saving import load, load_extra
     from .posterior.sources import from_draws, from_guide, prior
 
 __all__ = [
@@ -44,6 +45,8 @@ __all__ = [
     "guides",
     "laplace",
     "likelihoods",
+    "load",
+    "load_extra",
     "nuts",
     "plots",
     "prior",
@@ -77,6 +80,8 @@ _HOMES = {
     "from_guide": "posterior.sources",
     "from_moments": "posterior.moments",
     "laplace": "inference.laplace",
+    "load": "posterior.saving",
+    "load_extra": "posterior.saving",
     "nuts": "inference.nuts",
     "prior": "posterior.sources",
     "signal_propagation": "diagnostics.signal",

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Self
 
 import pyro
 import pyro.distributions as dist
@@ -12,7 +12,7 @@ from pyro.distributions.util import sum_rightmost
 from torch import Tensor, nn
 from torch.distributions import biject_to
 
-from ..model.data import as_called
+from ..model.data import Data, as_called
 from ..model.description import Description, Site, describe
 from ..model.sites import Message
 from ..runtime import isolated, resolve_seed
@@ -38,6 +38,21 @@ class Guide(nn.Module, ABC):
     """What a draw's log density costs the free energy, in rows times latent values."""
     trains_on_bound = True
     """Whether the loss of a training step estimates the free energy that the posterior reports."""
+    starting_options = ("init_loc",)
+    """The options that say only where a fit starts, and so are not saved."""
+    options: dict[str, Any]
+    """The other keywords that the guide was made with."""
+    example: Data | None = None
+    """The arguments that it was set up on."""
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        guide = super().__new__(cls)
+        vars(guide)["options"] = {
+            name: dict(value) if isinstance(value, Mapping) else value
+            for name, value in options.items()
+            if name not in ("model", *cls.starting_options)
+        }
+        return guide
 
     def __init__(self, model: Callable[..., Any]) -> None:
         super().__init__()
@@ -88,6 +103,8 @@ class Guide(nn.Module, ABC):
             except BaseException:
                 self.sites = {}
                 raise
+            sample = description.sample
+            self.example = sample.with_tensors([t.detach() for t in sample.tensors.values()])
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         if not self.sites:

@@ -98,11 +98,16 @@ def load_dataset(
     given: Collection[str] | None = None,
     trained: bool = False,
 ) -> tuple[Dataset, Parameters]:
-    """Bind and describe the user's `x` and `y`; the parameters gain those that the model makes."""
+    """Bind and describe the user's `x` and `y`; the parameters gain those that the model makes.
+
+    `x` may be `Data` that are bound already.
+    """
     if not callable(model):
         raise TypeError(f"the model must be a Pyro model or a BNN, not {type(model).__name__}")
     loader = x if isinstance(x, DataLoader) else None
-    if loader is None:
+    if isinstance(x, Data):
+        data = x
+    elif loader is None:
         data = bind(model, x, y, hidden=hidden.targets if hidden else ())
     elif y is not None:
         raise TypeError("a DataLoader stands for both x and y, so y must be left out")

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,6 +27,8 @@ class Parameters:
     """Unconstrained, for each distinct tensor that is learned."""
     buffers: tuple[tuple[Tensor, Tensor], ...] = ()
     """Each buffer of a module that runs in training mode, with our stand-in for it."""
+    untied: frozenset[str] = frozenset()
+    """Those that came from a file, where no run has shown which module's tensors they are."""
 
     @property
     def learned(self) -> list[Tensor]:
@@ -58,7 +60,9 @@ class Parameters:
                     for name, tensor in state["params"].items()
                     if tensor.requires_grad and distinct[id(tensor)] == name
                 }
-        return Parameters(state["params"], state["constraints"], values, tuple(buffers))
+        return Parameters(
+            state["params"], state["constraints"], values, tuple(buffers), self.untied
+        )
 
     def with_store(self) -> "Parameters":
         """These, and whatever else is in Pyro's own store, at its present value."""
@@ -74,6 +78,7 @@ class Parameters:
             state["constraints"] | self.constraints,
             values | self.values,
             self.buffers,
+            self.untied,
         )
 
     @contextmanager
@@ -85,9 +90,11 @@ class Parameters:
             originals = [(tensor, tensor.data) for tensor, _ in pairs]
             try:
                 _point(pairs)
-                yield
+                untied = {name: self.values[name] for name in self.untied}
+                with _Tie(untied, originals) if untied else nullcontext():
+                    yield
             finally:
-                _point(originals)
+                _point(reversed(originals))
 
     @contextmanager
     def running(self, seed: int) -> Iterator[None]:
@@ -121,14 +128,32 @@ def _standing_in(known: Iterable[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[
             _point(originals)
 
 
+class _Tie(pyro.poutine.messenger.Messenger):
+    """A module reads its own tensor and not the store's, so that is pointed at the value too."""
+
+    def __init__(self, values: dict[str, Tensor], originals: list[tuple[Tensor, Tensor]]) -> None:
+        super().__init__()
+        self.values, self.originals = values, originals
+
+    def _pyro_param(self, msg: dict[str, Any]) -> None:
+        name, start = _name_and_start(msg)
+        if name in self.values and isinstance(start, nn.Parameter):
+            self.originals.append((start, start.data))
+            _point([(start, self.values.pop(name))])
+
+
+def _name_and_start(msg: dict[str, Any]) -> tuple[str, Any]:
+    name, start = (*msg["args"], None)[:2]
+    return name, msg["kwargs"].get("init_tensor", start)
+
+
 class _Borrow(pyro.poutine.messenger.Messenger):
     def __init__(self, users: dict[str, Any], trained: bool) -> None:
         super().__init__()
         self.users, self.trained = users, trained
 
     def _pyro_param(self, msg: dict[str, Any]) -> None:
-        name, start = (*msg["args"], None)[:2]
-        start = msg["kwargs"].get("init_tensor", start)
+        name, start = _name_and_start(msg)
         store = pyro.get_param_store()
         wanted = start is None or (self.trained and not isinstance(start, nn.Parameter))
         if wanted and name not in store and name in self.users["params"]:

@@ -4,9 +4,9 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import pyro.distributions as dist
@@ -21,16 +21,11 @@ from ..runtime import derive_seed, require_count, resolve_seed
 from .base import Posterior
 from .diagnostics import Diagnostics
 from .empirical import DrawsPosterior
-from .estimate import Estimate
 from .evaluation import Evaluation, Read, concatenate
 from .outputs import MANY_CLASSES
+from .prediction import Prediction
 from .variational import GuidePosterior
 from .vectorise import Tensors
-
-if TYPE_CHECKING:
-    import xarray as xr
-
-_NO_DENSITY = "an ensemble's density is not known, so it has no free energy; see its members"
 
 
 def ensemble(posteriors: Iterable[Posterior]) -> "Ensemble":
@@ -49,6 +44,11 @@ def ensemble(posteriors: Iterable[Posterior]) -> "Ensemble":
     for index, member in enumerate(members):
         if not isinstance(member, Posterior):
             raise TypeError(f"member {index} is a {type(member).__name__}, not a Posterior")
+        if member._calibration is not None:
+            raise ValueError(
+                f"member {index} is calibrated, but an ensemble mixes draws, which calibration "
+                "does not scale; pass the posterior from before calibrate"
+            )
     if len(members) > 1 and _all_one_point(members):
         warnings.warn(
             "ensemble: all members have the same weights, so it shows no uncertainty about them. "
@@ -119,19 +119,19 @@ class Ensemble(Posterior):
         shares = self._shares(self._count(draws), seed)
         return _mixed([each.evaluation(draws=count, seed=own) for each, count, own in shares])
 
-    def free_energy(self, **options: Any) -> Estimate:
-        raise ValueError(_NO_DENSITY)
+    def predict_fitted(self, site: str, *, draws: int | None, seed: int) -> Prediction:
+        return super().predict_fitted(site, draws=self._even_count(draws), seed=seed)
 
-    def free_energy_terms(self, **options: Any) -> tuple[Tensor, Tensor]:
-        raise ValueError(_NO_DENSITY)
+    def free_energy_terms(self, **options: Any) -> NoReturn:
+        raise ValueError(
+            "an ensemble's density is not known, so it has no free energy; see its members"
+        )
 
-    def to_arviz(self, *, draws: int | None = None, seed: int | None = None) -> "xr.DataTree":
-        """As for any posterior, but with no prior groups, since the members' priors may differ."""
-        tree = super().to_arviz(draws=draws, seed=seed)
-        tree = tree.drop_nodes([name for name in tree.children if name.startswith("prior")])
-        for node in tree.subtree:
-            node.attrs["approximate"] = 1
-        return tree
+    def _gaussian(self) -> NoReturn:
+        raise ValueError(
+            "an ensemble mixes its members' draws, so it has no single pass, linearisation or "
+            "calibration of its own; leave method= out, or apply this to each of its members"
+        )
 
     def _chunks(self, count: int, seed: int) -> Iterator[Tensors]:
         self._require_same_sites()
@@ -156,7 +156,7 @@ class Ensemble(Posterior):
         for member in self.members:
             member._require_every_latent()
 
-    @property
+    @cached_property
     def _default_draws(self) -> int:
         """Every stored draw equally often, one of each point, and a guide's usual number in all."""
         size = len(self.members)
@@ -185,7 +185,7 @@ class Ensemble(Posterior):
         hidden: Hidden | None = None,
         progress: bool | None = False,
     ) -> Evaluation:
-        shares = self._shares(_round_up(self._count(draws), self.even_draws), seed)
+        shares = self._shares(self._even_count(draws), seed)
         return _mixed(
             [
                 member._on_new_rows(
@@ -201,6 +201,9 @@ class Ensemble(Posterior):
                 for index, (member, count, own) in enumerate(shares)
             ]
         )
+
+    def _even_count(self, draws: int | None) -> int:
+        return _round_up(self._count(draws), self.even_draws)
 
     def _shares(self, count: int, seed: int) -> list[tuple[Posterior, int, int]]:
         """Each member that gets draws, with their number and seed. A remainder goes by lot."""
@@ -228,8 +231,6 @@ class Ensemble(Posterior):
 @dataclass(frozen=True)
 class _Mixture(Evaluation):
     """For each block of rows, the draws of one part after another, each in its own model."""
-
-    parts: tuple[Evaluation, ...] = ()
 
     def blocks(self, read: Read, row_cost: int = 0) -> Iterator[Iterator[Tensors]]:
         parts = (replace(part, copies=self.copies) for part in self.parts)
@@ -311,7 +312,7 @@ def _is_classes(family: type) -> bool:
 
 def _exact_draws(member: Posterior) -> int | None:
     """How many draws give the member exactly, if any number does."""
-    if member._dataset is not None and member._dataset.description.row_latents:
+    if member._row_latents:
         return None
     if isinstance(member, DrawsPosterior):
         return member._default_draws

@@ -1,9 +1,13 @@
 """A number with its error."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from ..runtime import require_count, resolve_seed
 
 
 class Estimate(NamedTuple):
@@ -40,3 +44,26 @@ class Estimate(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.value:.6g} ± {self.stderr:.2g}" + (" (upper bound)" if self.is_bound else "")
+
+
+@dataclass
+class Estimates:
+    """Those that a posterior has computed, by their name, number of draws and seed."""
+
+    known: dict[tuple[str, int | None, int], Estimate] = field(default_factory=dict)
+
+    def get(
+        self,
+        name: str,
+        draws: int | None,
+        seed: int | None,
+        compute: Callable[[int | None, int], Estimate],
+    ) -> Estimate:
+        """Without a seed, the first that was computed with any."""
+        draws = None if draws is None else require_count("draws", draws)
+        if seed is None:
+            seed = next((key[2] for key in list(self.known) if key[:2] == (name, draws)), None)
+        key = name, draws, resolve_seed(seed)
+        if key not in self.known:
+            self.known[key] = compute(*key[1:])
+        return self.known[key]

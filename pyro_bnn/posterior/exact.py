@@ -7,7 +7,7 @@ from torch import Tensor
 from ..compile import CompileError
 from ..model.sites import run
 from ..objectives.log_joint import LogJoint
-from ..runtime import derive_seed, require_count, resolve_seed
+from ..runtime import derive_seed
 from .empirical import DrawsPosterior
 from .estimate import Estimate
 from .evaluation import concatenate
@@ -22,9 +22,7 @@ MAX_SPREAD = 2.0
 
 
 class ExactPosterior(DrawsPosterior):
-    def free_energy(
-        self, *, draws: int | None = None, seed: int | None = None, progress: bool | None = None
-    ) -> Estimate:
+    def _free_energy(self, draws: int | None, seed: int, *, progress: bool | None) -> Estimate:
         """The negative log evidence, by annealing from the prior. It does not rest on the chains.
 
         `draws` is the number of temperatures. Where the runs disagree by more than 2 nats, the
@@ -32,7 +30,6 @@ class ExactPosterior(DrawsPosterior):
         """
         from ..objectives.annealing import Annealer  # This imports JAX.
 
-        draws, seed = None if draws is None else require_count("draws", draws), resolve_seed(seed)
         description, data = self.dataset.description, self.dataset.in_memory()
         joint = LogJoint(description)
 
@@ -44,9 +41,7 @@ class ExactPosterior(DrawsPosterior):
             return flat({name: sites[name]["value"] for name in description.latents})
 
         try:
-            prior = concatenate(self._fresh_chunks(from_prior, _DRAWS, derive_seed(seed, 0)))[
-                "flat"
-            ]
+            prior = concatenate(self._fresh_chunks(from_prior, _DRAWS, derive_seed(seed, 0)))
         except NotImplementedError:
             raise ValueError("an improper prior gives no evidence") from None
         count = max(_DRAWS // self.chains, 2) * self.chains
@@ -54,7 +49,7 @@ class ExactPosterior(DrawsPosterior):
             own = map_draws(flat, concatenate(self._chunks(count, seed)), count)["flat"]
         spread = self.by_chain(own).var(1).mean(0).sqrt()  # Chains may sit in mirrored modes.
         try:
-            annealer = Annealer(joint, data, self._parameters, prior, spread)
+            annealer = Annealer(joint, data, self._parameters, prior["flat"], spread)
         except CompileError as error:
             raise ValueError(f"annealing needs a model that compiles, but {error}") from None
         work = description.size * description.rows.count

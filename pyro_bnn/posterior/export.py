@@ -43,7 +43,8 @@ def to_arviz(posterior: "Posterior", count: int, seed: int) -> xr.DataTree:
             fixed["observed_data"] = _observed(posterior)
     drawn["sample_stats"] = posterior._sample_stats(count, seed)
     drawn = {g: {n: posterior.by_chain(v) for n, v in found.items()} for g, found in drawn.items()}
-    if posterior._dataset is not None and not is_prior:
+    # An ensemble's members may differ in their priors.
+    if posterior._dataset is not None and posterior.diagnostics.method not in ("prior", "ensemble"):
         drawn |= _prior_groups(posterior, min(count, 500), derive_seed(seed, 3))
     attrs = _attributes(posterior)
     groups = {
@@ -157,7 +158,9 @@ def _attributes(posterior: "Posterior") -> Mapping[str, Any]:
     return {
         "inference_library": "pyro_bnn",
         "inference_method": diagnostics.method,
-        "approximate": int(diagnostics.method in ("svi", "guide", "laplace", "moments")),
+        "approximate": int(
+            diagnostics.method in ("svi", "guide", "laplace", "moments", "ensemble")
+        ),
         "convergence": diagnostics.verdict,
     }
 

@@ -74,7 +74,7 @@ def from_moments(
     for group, given in groups.items():
         blocks.append(_block({name: values[name].shape for name in group}, given, values[group[0]]))
     loc = {name: values[name] for name in values if name in uncertain}
-    return _FromMoments(
+    return MomentsPosterior(
         model,
         GaussianWeights(loc, tuple(blocks), linearise=linearise),
         held,
@@ -85,7 +85,7 @@ def from_moments(
     )
 
 
-class _FromMoments(GaussianPosterior):
+class MomentsPosterior(GaussianPosterior):
     def _check_rows(self, dataset: Dataset) -> None:
         """Without data, this is the first that is seen of the model's sites."""
         dataset.description.require_sites(self._weights.loc)

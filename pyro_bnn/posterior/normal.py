@@ -1,7 +1,7 @@
 """A posterior that is a Gaussian over some sites, with the others held at given values."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pyro
@@ -33,6 +33,12 @@ class Held(pyro.poutine.messenger.Messenger):
 
 def holding(model: Callable[..., Any], values: Mapping[str, Tensor]) -> Callable[..., Any]:
     return Held(values)(model) if values else model
+
+
+def released(model: Any) -> Callable[..., Any]:
+    """The model that `holding` was given."""
+    is_held = isinstance(model, partial) and model.args and isinstance(model.args[0], Held)
+    return model.args[1] if is_held else model
 
 
 class _Guide:

@@ -13,16 +13,21 @@ from .vectorise import Tensors
 
 
 class PriorPosterior(Posterior):
-    def __init__(self, parameters: Parameters, dataset: Dataset) -> None:
-        super().__init__(dataset.model, parameters, dataset, Diagnostics(method="prior"))
+    def __init__(
+        self, parameters: Parameters, dataset: Dataset, *, stands_in: bool = False
+    ) -> None:
+        """With `stands_in`, the rows serve only to run the model."""
+        own = None if stands_in else dataset
+        super().__init__(dataset.model, parameters, own, Diagnostics(method="prior"))
+        self._description = dataset.description
 
     @property
     def _shapes(self) -> dict[str, torch.Size]:
-        return {name: site.typical.shape for name, site in self.dataset.description.latents.items()}
+        return {name: site.typical.shape for name, site in self._description.latents.items()}
 
     def _chunks(self, count: int, seed: int) -> Iterator[Tensors]:
         def draw() -> Tensors:
-            sites = run(self._model, self.dataset.description.sample)
+            sites = run(self._model, self._description.sample)
             return {name: sites[name]["value"] for name in self._shapes}
 
         return self._fresh_chunks(draw, count, seed)

@@ -30,7 +30,7 @@ def adopt_weights(guide: Dropout, dataset: Dataset | None, parameters: Parameter
     """Sites that the network has no value for, such as a noise scale, go to their mode."""
     assert isinstance(guide.model, Dropped)
     lifted, given = guide.model.lifted, dict(guide.init_loc)
-    description = _without_data(lifted, given) if dataset is None else dataset.description
+    description = describe_without_data(lifted, given) if dataset is None else dataset.description
     guide.prepare(description, training=False)
     known = {*given, *(lifted.weight_names if lifted else ())}
     unknown = [name for name in guide.points if name not in known]
@@ -44,7 +44,7 @@ def adopt_weights(guide: Dropout, dataset: Dataset | None, parameters: Parameter
         _to_mode(guide, unknown, dataset or Dataset(description, description.sample), parameters)
 
 
-def _without_data(lifted: BNN | None, given: dict[str, Tensor]) -> Description:
+def describe_without_data(lifted: BNN | None, given: dict[str, Tensor]) -> Description:
     """The sites that are known without a run of the model."""
     like = next(iter(given.values()), torch.zeros(()))
     own = list(given)

@@ -20,7 +20,7 @@ from ..model.parameters import Parameters
 from ..model.sites import Message
 from ..model.snapshot import snapshot
 from ..objectives.elbo import elbo_terms, run_guide
-from ..runtime import progress_bar, resolve_seed
+from ..runtime import progress_bar
 from .base import Posterior
 from .diagnostics import Diagnostics
 from .estimate import Estimate
@@ -47,10 +47,12 @@ class GuidePosterior(Posterior):
         dataset: Dataset | None,
         diagnostics: Diagnostics,
         history: Mapping[str, np.ndarray] | None = None,
+        *,
+        guide_data: Data | None = None,
     ) -> None:
         super().__init__(model, parameters, dataset, diagnostics, history)
         self._guide = guide
-        self._guide_data: Data = bind(guide, None, None) if dataset is None else dataset.data
+        self._guide_data = guide_data or (dataset.data if dataset else bind(guide, None, None))
 
     @property
     def guide(self) -> Any:
@@ -106,7 +108,11 @@ class GuidePosterior(Posterior):
 
         For `Implicit` it has the linearised entropy, and for `Tilted` the tilting prior.
         """
-        return Estimate.of_mean(self._terms(draws, resolve_seed(seed), False, training=True)[1])
+
+        def compute(draws: int | None, seed: int) -> Estimate:
+            return Estimate.of_mean(self._terms(draws, seed, False, training=True)[1])
+
+        return self._estimates.get("training_objective", draws, seed, compute)
 
     @property
     def _scoring_work(self) -> int:

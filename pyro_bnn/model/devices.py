@@ -1,0 +1,62 @@
+"""Find a model's device, and copy a model or its data to another."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from pyro.poutine.messenger import Messenger
+from torch import nn
+
+from .bnn import BNN
+from .data import Data, _first_value
+from .priors import Fixed
+from .snapshot import snapshot, without_handlers
+
+
+def device_of(model: Callable[..., Any], data: Data | None) -> torch.device:
+    """That of its tensors; for a function, that of the first number that it draws on `data`."""
+    inner = without_handlers(model)
+    if isinstance(inner, BNN):
+        return inner.device
+    owner = getattr(inner, "__self__", inner)
+    own = chain(owner.parameters(), owner.buffers()) if isinstance(owner, nn.Module) else iter(())
+    first = next(own, None)
+    if first is None and data is not None:
+        try:
+            first = _first_value(model, data)
+        except Exception:  # The caller's own run of the model will say why.
+            first = None
+    return torch.get_default_device() if first is None else first.device
+
+
+def data_on(data: Data, device: torch.device) -> Data:
+    return data.with_tensors([tensor.to(device) for tensor in data.tensors.values()])
+
+
+def model_on(model: Any, device: torch.device) -> Callable[..., Any]:
+    """A copy of a `BNN` or a module, inside the same handlers. A function stays as it is."""
+    if isinstance(model, partial) and len(model.args) == 2 and isinstance(model.args[0], Messenger):
+        return model.args[0](model_on(model.args[1], device))
+    if isinstance(model, BNN):
+        return _lifted_on(model, device)
+    (model,) = snapshot(model)
+    owner = getattr(model, "__self__", model)
+    if isinstance(owner, nn.Module):
+        owner.to(device)
+    return model
+
+
+def _lifted_on(model: BNN, device: torch.device) -> BNN:
+    moved = copy.copy(model)
+    moved._net = snapshot(model._net)[0].to(device)
+    moved._weights = {name: moved._net.get_parameter(name).detach() for name in model._weights}
+    moved._priors = {
+        name: Fixed(prior._distribution, moved._weights[name])
+        if isinstance(prior, Fixed)
+        else prior
+        for name, prior in model._priors.items()
+    }
+    return moved
