@@ -4,9 +4,11 @@ The files there are what a release wrote, and every later release must open them
 released, neither a file nor its model below may change: a new format adds a folder.
 """
 
+import json
 import sys
 import warnings
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -81,6 +83,12 @@ def nuts(model):
         return bnn.nuts(model, X, Y, chains=2, warmup=30, draws=20, seed=0)
 
 
+def scored(model):
+    posterior = fitted(bnn.guides.MeanField)(model)
+    posterior.free_energy(draws=50, seed=0)
+    return posterior
+
+
 def draws(model, **options):
     return bnn.from_draws(model, bnn.prior(model, X).sample(4, seed=0), **options)
 
@@ -133,7 +141,7 @@ def plain():
 
 guides, FLOW = bnn.guides, {"couplings": 4, "width": 2}
 KINDS = {
-    "mean_field": Kind(network, fitted(guides.MeanField)),
+    "mean_field": Kind(network, scored),
     "full_covariance": Kind(network, fitted(guides.FullCovariance)),
     "tilted": Kind(network, fitted(guides.Tilted)),
     "tilted_normal": Kind(network, fitted(guides.Tilted, tilt=dist.Normal(0.1, 0.2))),
@@ -184,6 +192,17 @@ def answers(posterior):
     return {name: value.flatten().tolist() for name, value in found.items()}
 
 
+def facts(posterior):
+    """All that is stored and not computed again, as JSON."""
+    found = {"diagnostics": asdict(posterior.diagnostics), "chains": posterior.chains}
+    found["history"] = None if posterior.history is None else posterior.history.to_dict("list")
+    found["prediction"] = posterior.default_method, posterior.variance_scale
+    for name in ("prior_precision", "log_evidence"):
+        found[name] = getattr(posterior, name, None)
+    found["estimates"] = [[*key, *value] for key, value in posterior._estimates.known.items()]
+    return json.dumps(found)
+
+
 if __name__ == "__main__":
     from pyro_bnn.posterior.saving import VERSION
 
@@ -191,5 +210,8 @@ if __name__ == "__main__":
     folder.mkdir(exist_ok=True)
     for name in sys.argv[1:] or [n for n in KINDS if not (folder / f"{n}.safetensors").exists()]:
         posterior = fit(name)
-        posterior.save(folder / f"{name}.safetensors", extra=answers(posterior))
+        if name == "nuts":
+            posterior.free_energy(draws=50, seed=0)
+        expected = {"answers": answers(posterior), "facts": facts(posterior)}
+        posterior.save(folder / f"{name}.safetensors", extra=expected)
         print("wrote", name)

@@ -1,6 +1,7 @@
 from functools import partial
 
 import pytest
+import saved_kinds
 import torch
 from cases import Linear, mlp
 from torch import nn
@@ -128,9 +129,24 @@ def test_every_guide_follows_the_device(engine, family):
     loss = fit.history["loss"][-200:].mean()
     assert fit.training_objective(seed=0).value == pytest.approx(loss, abs=1)
     assert fit.free_energy(seed=0).value > loss - 1
-    moved = {name: draws.cpu() for name, draws in fit.sample(50, seed=0).items()}
-    on_cpu = bnn.from_draws(bnn.BNN(mlp(2, 3, 1), bnn.likelihoods.Gaussian()), moved)
+    on_cpu = fit.to("cpu")
     assert (on_cpu.predict(x).mean[:, 0] - x[:, 0]).abs().mean() < 0.2
+    assert on_cpu.free_energy(seed=1).value > loss - 1
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, kind in saved_kinds.KINDS.items() if kind.model is saved_kinds.network]
+)
+def test_a_posterior_moves_to_the_device_and_its_file_back(name, tmp_path):
+    fit = saved_kinds.fit(name)
+    moved = fit.to("cuda")
+    moved.save(tmp_path / "fit")
+    assert moved.predict(saved_kinds.NEW, draws=4).mean.is_cuda
+    net = mlp(2, 3, 1).cuda()
+    on_gpu = bnn.load(tmp_path / "fit", bnn.BNN(net, bnn.likelihoods.Gaussian()))
+    assert on_gpu.predict(saved_kinds.NEW, draws=4).mean.is_cuda
+    for back in (moved.to("cpu"), saved_kinds.load(name, tmp_path / "fit")):
+        assert saved_kinds.answers(back) == saved_kinds.answers(fit)
 
 
 def test_dropout_follows_the_device(engine):

@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 
 from .bnn import BNN
 from .data import Data, _first_value
+from .parameters import Parameters
 from .priors import Fixed
 from .snapshot import snapshot, without_handlers
 
@@ -23,12 +25,11 @@ def device_of(model: Callable[..., Any], data: Data | None) -> torch.device:
         return inner.device
     owner = getattr(inner, "__self__", inner)
     own = chain(owner.parameters(), owner.buffers()) if isinstance(owner, nn.Module) else iter(())
-    first = next(own, None)
-    if first is None and data is not None:
-        try:
-            first = _first_value(model, data)
-        except Exception:  # The caller's own run of the model will say why.
-            first = None
+    found: list[Any] = list(islice(own, 1))
+    if not found and data is not None:
+        with suppress(Exception):  # The caller's own run of the model will say why.
+            Parameters().extended(lambda: found.append(_first_value(model, data)), 0)
+    first = found[0] if found else None
     return torch.get_default_device() if first is None else first.device
 
 

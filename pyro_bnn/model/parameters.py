@@ -37,6 +37,10 @@ class Parameters:
     def with_values(self, values: Mapping[str, Tensor]) -> "Parameters":
         return replace(self, values=dict(self.values) | dict(values))
 
+    def with_spare_buffers(self) -> "Parameters":
+        """For runs that must leave no mark on our running statistics."""
+        return replace(self, buffers=tuple((own, value.clone()) for own, value in self.buffers))
+
     def constrained(self) -> dict[str, Tensor]:
         return {
             name: transform_to(self.constraints[name])(value).clone()
@@ -142,7 +146,7 @@ class _Tie(pyro.poutine.messenger.Messenger):
             _point([(start, self.values.pop(name))])
 
 
-def _name_and_start(msg: dict[str, Any]) -> tuple[str, Any]:
+def _name_and_start(msg: dict[str, Any]) -> tuple[Any, Any]:
     name, start = (*msg["args"], None)[:2]
     return name, msg["kwargs"].get("init_tensor", start)
 

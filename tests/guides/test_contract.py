@@ -140,6 +140,16 @@ def test_its_export_survives_netcdf(family, tmp_path):
     assert (tree.attrs["approximate"], tree.attrs["inference_method"]) == (1, "svi")
 
 
+@every_guide
+def test_it_is_saved_and_loaded_without_its_rows(family, tmp_path):
+    model, x, y = network_case(torch.float64)
+    fit = quick_fit(model, x, y, family(model), lr=0.1)
+    fit.save(tmp_path / "fit")
+    loaded = bnn.load(tmp_path / "fit", network_case(torch.float64)[0])
+    found = [(each.params, each.predict(x, draws=4, seed=0).mean) for each in (fit, loaded)]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 @each_of(OURS, but=WITHOUT_FREE_ENERGY)
 def test_it_runs_under_stock_pyro(family):
     case = Linear.simulate(orthogonal=True)

@@ -147,6 +147,22 @@ def test_it_is_exported_and_compared():
     assert {"marginals", "risk_coverage"} <= report.plot().keys()
 
 
+def test_fitted_rows_weigh_the_members_equally_too():
+    nets, x = [mlp(2, 1) for _ in range(3)], torch.randn(9, 2)
+    mixed = bnn.ensemble(point(net, data=(x, x[:, :1])) for net in nets)
+    expected = torch.stack([net(x) for net in nets]).mean(0).detach()
+    torch.testing.assert_close(mixed.predict_fitted("y", draws=4, seed=0).mean, expected)
+
+
+def test_a_calibration_is_not_dropped_in_silence():
+    x = torch.randn(9, 2)
+    fit = quick_fit(regression(), x, x[:, 0])
+    with pytest.raises(ValueError, match="member 1 is calibrated"):
+        bnn.ensemble([fit, fit.calibrate(x, x[:, 0])])
+    with pytest.raises(ValueError, match="an ensemble mixes its members' draws"):
+        bnn.ensemble([fit, fit]).predict(x, method="single_pass")
+
+
 def test_members_that_cannot_mix_are_named():
     x, y, classes = torch.randn(9, 2), torch.zeros(9).long(), bnn.likelihoods.Categorical()
     with pytest.raises(ValueError, match=r"member 0 it is .*3 classes.*member 1 .*4 classes"):

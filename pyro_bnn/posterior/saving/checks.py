@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...model.bnn import BNN
 from ...model.data import Data, as_called
 from ...model.parameters import Parameters
 from ...model.snapshot import without_handlers
-from .probes import Mismatch, make_probe, require_same_numbers, require_same_sites
+from .probes import HINT, Mismatch, make_probe, require_same_numbers, require_same_sites
 
 Checks = dict[str, Any]
 
@@ -43,7 +43,6 @@ def require_same_structure(checks: Checks, model: Callable[..., Any], example: D
 def require_same_behaviour(
     checks: Checks, model: Callable[..., Any], example: Data | None, parameters: Parameters
 ) -> None:
-    hint = "To load it regardless, pass check=False"
     lifted = _lifted(model)
     if lifted is not None:
         for name, now in _constants(lifted).items():
@@ -51,7 +50,7 @@ def require_same_behaviour(
             if max(abs(a - b) for a, b in zip(before, now, strict=True)) > 1e-6 * before[1]:
                 raise Mismatch(
                     f"the network's frozen tensor {name!r} has other values than when it was "
-                    f"saved. The file does not hold them: load them into the network first. {hint}"
+                    f"saved. The file does not hold them: load them into the network first. {HINT}"
                 )
         if "parts" in checks:
             parts = _parts(lifted)
@@ -59,7 +58,7 @@ def require_same_behaviour(
                 if (then := checks["parts"].get(name)) != parts.get(name):
                     raise Mismatch(
                         f"the model has {parts.get(name)} for its {name}, but it was saved with "
-                        f"{then}. {hint}"
+                        f"{then}. {HINT}"
                     )
     if (probed := _probed(checks, model, example)) is not None:
         require_same_numbers(*probed, parameters, "model")
@@ -94,10 +93,16 @@ def _constants(model: BNN) -> dict[str, list[float]]:
     }
 
 
+def _settings(layer: nn.Module) -> str:
+    names = "p", "negative_slope", "stride", "padding", "dilation"
+    found = ", ".join(f"{name}={vars(layer)[name]}" for name in names if name in vars(layer))
+    return found and f"({found})"
+
+
 def _parts(model: BNN) -> dict[str, Any]:
     """The kind of each of torch's own layers, and the likelihood with its fixed numbers."""
     parts: dict[str, Any] = {
-        f"layer {name!r}": type(layer).__name__
+        f"layer {name!r}": type(layer).__name__ + _settings(layer)
         for name, layer in model.copy_network().named_modules()
         if type(layer).__module__.startswith("torch.nn.") and not [*layer.children()]
     }

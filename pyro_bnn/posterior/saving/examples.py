@@ -12,6 +12,7 @@ from ...model.dataset import Dataset
 
 _ROWS = 5
 _MAX_COLUMNS = 10_000
+_MAX_LABELS = 1024
 
 
 class NotPlain(TypeError):
@@ -48,6 +49,10 @@ def _like(tensor: Tensor, axis: int | None, rows: int, generator: torch.Generato
     values = torch.where(whole, values.floor(), values).clamp(low, high)
     by_column = values.view(-1, columns.shape[1])
     by_column[0], by_column[-1] = high, low
+    if whole.all() and len(labels := first.unique()) <= _MAX_LABELS:
+        # Labels may leave gaps, as between an ignore_index and the classes.
+        nearest = labels[torch.bucketize(values, labels).clamp(max=len(labels) - 1)]
+        values = torch.where((values == low) | (values == high), values, nearest)
     totals = first.sum(1)
     if is_table and shape[1] > 1 and first.min() >= 0 and totals.std() < 1e-5 * totals[0]:
         # One-hot rows, counts or shares: each row must keep that total.

@@ -11,7 +11,7 @@ import pyro.distributions as dist
 import torch
 from pyro.infer import autoguide
 from pyro.infer.autoguide.gaussian import AutoGaussianDense
-from torch import Tensor
+from torch import Tensor, nn
 
 from ... import guides
 from ...guides import Guide
@@ -92,7 +92,7 @@ def _recipe(guide: Any) -> Recipe:
     elif family in PYROS and type(guide).__module__.startswith("pyro.") and _is_stock(guide):
         options = PYROS[family](guide)
         if (trace := getattr(guide, "prototype_trace", None)) is not None:
-            recipe["sites"] = [name for name, _ in trace.iter_stochastic_nodes()]
+            recipe["sites"] = [name for name in trace.nodes if name not in ("_INPUT", "_RETURN")]
     else:
         raise NotPlain(family)
     return recipe | {"options": {name: _encode(value) for name, value in options.items()}}
@@ -100,6 +100,7 @@ def _recipe(guide: Any) -> Recipe:
 
 def _is_stock(guide: Any) -> bool:
     changed = any(name.endswith(("_constraint", "weight_type")) for name in vars(guide))
+    changed |= "loc" in guide._buffers  # From laplace_approximation().
     return not changed and getattr(guide, "create_plates", None) is None
 
 
@@ -113,9 +114,10 @@ def _options(guide: Guide) -> dict[str, Any]:
             if not any(p.kind is p.VAR_KEYWORD for p in own):
                 break
     options |= guide.options
-    for name, child in guide.named_children():
-        if name in options and (options[name] is None or callable(options[name])):
-            options[name] = child
+    for name, value in options.items():
+        made = getattr(guide, name, value)
+        if (value is None or callable(value)) and (made is None or isinstance(made, nn.Module)):
+            options[name] = made
     return {name: value for name, value in options.items() if name not in guide.starting_options}
 
 

@@ -22,6 +22,7 @@ Probe = dict[str, Any]
 _PATTERN = 1021
 """A larger site repeats this many values. A prime, so that a matrix's rows differ."""
 _PICKS = 32
+HINT = "To load it regardless, pass check=False"
 
 
 class Mismatch(ValueError):
@@ -90,7 +91,10 @@ def require_same_sites(probe: Probe, program: Callable[..., Any], data: Data, la
         raise Mismatch(
             f"the {label} does not run on inputs like those that were fitted: {error}"
         ) from error
-    for name in [*saved, *probe["readings"]]:
+    for name in [
+        *saved,
+        *(name for name, each in probe["readings"].items() if "value" not in each),
+    ]:
         if name not in sites.messages:
             raise Mismatch(f"the {label} lacks the saved site {name!r}; it has {[*sites.messages]}")
 
@@ -106,17 +110,22 @@ def require_same_numbers(
     else:  # GPUs multiply and convolve in reduced precision.
         on_gpu = probe["on_gpu"] or any(value.device.type != "cpu" for value in values)
         tolerance = 1e-2 if on_gpu else 1e-4
-    for name, readings in probe["readings"].items():
+    for name, current in found.items():
+        if name not in probe["readings"] and "value" not in current:
+            raise Mismatch(
+                f"the {label} scores the site {name!r}, and the saved one did not. {HINT}"
+            )
+        readings = probe["readings"].get(name, {})
         for kind, reading in readings.items():
             before = torch.tensor(reading["values"], dtype=torch.float64, device="cpu")
-            now = found[name].get(kind)
+            now = current.get(kind)
             size = float(before.abs().max()) + (kind == "log_prob")
             limit = tolerance * size + reading["slack"]
             if now is None or now.shape != before.shape or (now - before).abs().max() > limit:
                 cause = _cause(label, kind, is_latent=name in sites and "mean" not in readings)
                 raise Mismatch(
                     f"the {label} is not the one that was saved: at the same values, the site "
-                    f"{name!r} has another {cause}. To load it regardless, pass check=False"
+                    f"{name!r} has another {cause}. {HINT}"
                 )
 
 

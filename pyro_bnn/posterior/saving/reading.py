@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ from ..trained import describe_without_data
 from ..variational import GuidePosterior
 from . import examples, gaussians, guides, probes
 from .checks import require_same_behaviour, require_same_structure
-from .learned import lending, restore
+from .learned import lending, restore, run_both
 from .rows import require_same_rows
 from .writing import KINDS, Record
 
@@ -52,8 +53,6 @@ def rebuild(
     given = {"model": model, "guide": guide, "data": data}
     shares = [by_member(name, value, count) for name, value in given.items()]
     for index, (member, *own) in enumerate(zip(record["members"], *shares, strict=True)):
-        if not isinstance(guide, list) and _can_do_without_guide(member):
-            own[1] = None
         try:
             members.append(rebuild(member, *own, check=check))
         except ValueError as error:
@@ -65,11 +64,6 @@ def by_member(name: str, value: Any, count: int) -> list[Any]:
     if isinstance(value, list) and len(value) != count:
         raise ValueError(f"{name} is a list of {len(value)}, but the ensemble has {count} members")
     return value if isinstance(value, list) else [value] * count
-
-
-def _can_do_without_guide(record: Record) -> bool:
-    own = record["kind"] == "guide" and record["guide"]["recipe"] is None
-    return not (own or record["kind"] == "ensemble")
 
 
 class _Reader:
@@ -86,21 +80,16 @@ class _Reader:
     ) -> None:
         if not callable(model):
             raise TypeError(f"the model must be a Pyro model or a BNN, not {type(model).__name__}")
-        if guide is not None and record["kind"] != "guide":
-            raise TypeError(
-                f"guide= does not apply: the file holds {record['kind']!r}, not a guide"
-            )
         if isinstance(guide, type) or not (guide is None or callable(guide)):
             raise TypeError(f"guide must be an instance, made as for the fit, not {guide!r}")
         self.check, self.fit = check, record["fit"]
-        self.x, self.y = (None, None) if data is None else split_pair("data", data)
-        self.has_data = data is not None
+        self.pair = None if data is None else split_pair("data", data)
         model, guide = snapshot(model, guide)
         device = device or self._device(model, record)
         kept = {name: record[name] for name in ("history", "stats") if name in record}
         self.record = pytree.tree_map_only(Tensor, lambda t: t.to(device), record) | kept
         self.example = self.record["example"] and examples.decode(self.record["example"])
-        self.guide = self._guide(model) if guide is None and "guide" in record else guide
+        self.guide: Any = self._guide(model, guide) if "guide" in record else None
         self.bare = self.guide.adapt(model) if isinstance(self.guide, Guide) else model
         self.model = holding(self.bare, self.record.get("held", {}))
         self.parameters = Parameters()
@@ -110,16 +99,20 @@ class _Reader:
         record = self.record
         with lending(record["learned"]):
             self._extend(lambda: require_same_structure(record["checks"], self.bare, self.example))
-            dataset = self._dataset() if self.has_data else None
+            dataset = None if self.pair is None else self._dataset(*self.pair)
             rows = dataset or self._stand_in()
             if self.guide is not None:
                 self._set_up_guide(rows)
             exact = self.fit is not None and rows is not None
-            self.parameters = restore(record["learned"], self.parameters, self.guide, exact=exact)
+            run = partial(run_both, self.model, self.guide, rows)
+            self.parameters = restore(
+                record["learned"], self.parameters, self.guide, run, exact=exact
+            )
         if self.check:
-            require_same_behaviour(record["checks"], self.bare, self.example, self.parameters)
+            spare = self.parameters.with_spare_buffers()
+            require_same_behaviour(record["checks"], self.bare, self.example, spare)
             if (probe := self._guide_probe) is not None:
-                probes.require_same_numbers(*probe, self.parameters, "guide")
+                probes.require_same_numbers(*probe, spare, "guide")
         posterior = self._of_its_kind(dataset, rows)
         posterior._chunk_size = record["draws_per_seed"]
         if dataset is None and self.fit is not None:
@@ -133,28 +126,28 @@ class _Reader:
 
     def _device(self, model: Callable[..., Any], record: Record) -> torch.device:
         """A function may follow its data, or the default device."""
-        given = (leaf for leaf in pytree.tree_leaves(self.x) if isinstance(leaf, Tensor))
+        given = (leaf for leaf in pytree.tree_leaves(self.pair) if isinstance(leaf, Tensor))
         device = next((tensor.device for tensor in given), torch.get_default_device())
         example = record["example"] and data_on(examples.decode(record["example"]), device)
         return device_of(model, example)
 
-    def _guide(self, model: Callable[..., Any]) -> Any:
+    def _guide(self, model: Callable[..., Any], given: Any) -> Any:
         saved = self.record["guide"]
-        if saved["recipe"] is None:
+        if saved["recipe"] is not None:
+            return guides.make(saved["recipe"], model)
+        if given is None:
             raise ValueError(
                 f"the guide {saved['name']} is your own, or has a part that is, and a file holds "
                 "no code: pass guide=, made as for the fit"
             )
-        return guides.make(saved["recipe"], model)
+        return given
 
     def _extend(self, run: Callable[[], Any]) -> None:
         self.parameters = self.parameters.extended(run, 0)
 
-    def _dataset(self) -> Dataset:
+    def _dataset(self, x: Any, y: Any) -> Dataset:
         given = () if self.record["kind"] == "prior" else None
-        dataset, self.parameters = load_dataset(
-            self.model, self.x, self.y, self.parameters, 0, given=given
-        )
+        dataset, self.parameters = load_dataset(self.model, x, y, self.parameters, 0, given=given)
         if self.fit is not None:
             if self.check:
                 require_same_rows(self.fit["rows"], dataset)
@@ -230,7 +223,7 @@ class _Reader:
             assert rows is not None
             return PriorPosterior(self.parameters, rows, stands_in=dataset is None)
         if kind == "guide":
-            history = record["history"] and {n: v.numpy() for n, v in record["history"].items()}
+            history = {name: v.numpy() for name, v in record["history"].items()} or None
             return GuidePosterior(
                 self.model, self.guide, *common, history, guide_data=self.guide_data
             )
@@ -238,7 +231,7 @@ class _Reader:
             draws = dataset.description.conform(record["draws"]) if dataset else record["draws"]
             options = {"chains": record["chains"], "stats": record["stats"]}
             return KINDS[kind](self.model, draws, *common, **options)
-        weights = gaussians.decode(record["gaussian"], rows and rows.description)
+        weights = gaussians.decode(record["gaussian"], None if rows is None else rows.description)
         names = "default_method", "prior_precision", "log_evidence"
         options = {name: record[name] for name in names if name in record}
         return KINDS[kind](self.model, weights, record["held"], *common, **options)

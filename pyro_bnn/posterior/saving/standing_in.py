@@ -41,8 +41,8 @@ def choose_example(posterior: Posterior, draw: Mapping[str, Tensor]) -> Example 
     outline, guide = posterior._outline, guide_of(posterior)
     reads_rows = isinstance(guide, Guide) and guide.needs_all_rows
     if posterior._dataset is None and outline is not None:
-        example = outline.example
-        return example and Example(example.data, outline.is_made_up, outline.derived)
+        kept = outline.example
+        return None if kept is None else Example(kept.data, outline.is_made_up, outline.derived)
     if posterior._dataset is None and reads_rows:
         raise ValueError(
             f"{type(guide).__name__} draws from the fitted rows, so to save it, give from_guide "
@@ -76,17 +76,18 @@ def choose_example(posterior: Posterior, draw: Mapping[str, Tensor]) -> Example 
 
 
 def _describe(posterior: Posterior, data: Data) -> Dataset:
-    outputs = posterior._outline and posterior._outline.outputs
+    outputs = None if posterior._outline is None else posterior._outline.outputs
     return load_dataset(posterior._model, data, None, posterior._parameters, 0, outputs=outputs)[0]
 
 
 def _first_seen(posterior: Posterior, guide: Any) -> Dataset | None:
     """For a guide that was trained elsewhere: the arguments that it was set up on."""
     data = guide.example if isinstance(guide, Guide) else None
-    if (trace := getattr(guide, "prototype_trace", None)) is not None:
-        data = as_called(trace.nodes["_INPUT"]["args"], trace.nodes["_INPUT"]["kwargs"])
+    trace = getattr(guide, "prototype_trace", None)
+    if trace is not None and "args" in (call := trace.nodes["_INPUT"]):
+        data = as_called(call["args"], call["kwargs"])
     with suppress(Exception):  # A trained network's dropout was set up without any.
-        return data and _describe(posterior, data)
+        return None if data is None else _describe(posterior, data)
     return None
 
 

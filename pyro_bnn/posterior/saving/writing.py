@@ -1,6 +1,8 @@
 """From a posterior to its record."""
 
+import copy
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +23,7 @@ from ..variational import GuidePosterior
 from . import examples, gaussians
 from .checks import make_checks
 from .guides import is_ours, recipe_of
-from .learned import learned_by
+from .learned import learned_by, run_both
 from .probes import make_probe
 from .rows import summarise
 from .standing_in import Example, choose_example, guide_of
@@ -47,18 +49,23 @@ def record_of(posterior: Posterior) -> Record:
         raise TypeError(f"a {type(posterior).__name__} cannot be saved; save its draws")
     if isinstance(posterior, Ensemble):
         return {"kind": kind, "members": list(map(record_of, posterior.members))}
+    outline, guide = posterior._outline, guide_of(posterior)
+    run = partial(run_both, posterior._model, guide, None if outline is None else outline.example)
+    learned = learned_by(posterior._parameters, guide, run)
+    posterior = copy.copy(posterior)
+    posterior._parameters = posterior._parameters.with_spare_buffers()
     draw = {name: value[0] for name, value in next(posterior._chunks(1, 0)).items()}
     example = choose_example(posterior, draw)
     data = None if example is None else example.data
     held = posterior._held if isinstance(posterior, GaussianPosterior) else {}
-    history, calibration = posterior._history, posterior._calibration
+    history, calibration = posterior._history or {}, posterior._calibration
     return {
         "kind": kind,
         **_own_fields(posterior, data),
-        "learned": learned_by(posterior._parameters, guide_of(posterior)),
+        "learned": learned,
         "draws_per_seed": posterior._chunk_size,
         "diagnostics": asdict(posterior.diagnostics),
-        "history": history and {n: torch.tensor(v, device="cpu") for n, v in history.items()},
+        "history": {name: torch.tensor(v, device="cpu") for name, v in history.items()},
         "estimates": [
             {"name": name, "draws": draws, "seed": seed, **estimate._asdict()}
             for (name, draws, seed), estimate in posterior._estimates.known.items()
@@ -84,7 +91,7 @@ def _own_fields(posterior: Posterior, example: Data | None) -> Record:
     if isinstance(posterior, DrawsPosterior):
         return {"draws": posterior._draws, "stats": posterior._stats, "chains": posterior.chains}
     if isinstance(posterior, GaussianPosterior):
-        fields = {
+        fields: Record = {
             "gaussian": gaussians.encode(posterior._weights),
             "held": posterior._held,
             "default_method": posterior._default_method,
@@ -93,21 +100,23 @@ def _own_fields(posterior: Posterior, example: Data | None) -> Record:
             fields["prior_precision"] = posterior.prior_precision
             fields["log_evidence"] = posterior.log_evidence
         return fields
-    if not isinstance(posterior, GuidePosterior):
-        return {}
+    return {"guide": _guide(posterior, example)} if isinstance(posterior, GuidePosterior) else {}
+
+
+def _guide(posterior: GuidePosterior, example: Data | None) -> Record:
     guide, probe = posterior._guide, None
     recipe = recipe_of(guide)
     is_users = recipe is None and not (is_ours(guide) or isinstance(guide, GuideMessenger))
     if is_users and (example is not None or posterior._outline is None):
         probe = make_probe(guide, example or posterior._guide_data, posterior._parameters, {})
     name = getattr(guide, "__name__", type(guide).__name__)
-    fields = {"name": name, "recipe": recipe, "probe": probe}
+    fields: Record = {"name": name, "recipe": recipe, "probe": probe}
     if isinstance(guide, Dropout) and not (guide.example and guide.example.tensors):
         # It was set up without data, so nothing else would show these sites.
         lifted = without_handlers(guide.model)
         weights = lifted.weight_names if isinstance(lifted, BNN) else []
         fields["points"] = {n: guide.sites[n].typical for n in guide.points if n not in weights}
-    return {"guide": fields}
+    return fields
 
 
 def _fit(posterior: Posterior, example: Example | None) -> Record | None:
