@@ -10,13 +10,13 @@ import torch
 from cases import mlp, quick_fit, regression
 from hypothesis import given
 from hypothesis import strategies as st
-from pyro_bnn.model.likelihoods import Gaussian, StudentT
 from saved_kinds import NEW, X, Y, network
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_bnn as bnn
 from pyro_bnn import storage
+from pyro_bnn.model.likelihoods import Gaussian, StudentT
 
 
 @pytest.fixture(scope="module")
