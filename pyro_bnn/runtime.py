@@ -1,9 +1,12 @@
-"""Seeds, progress bars, and the isolation that every run of Pyro code needs."""
+"""Seeds, progress bars, interruptions, and the isolation that every run of Pyro code needs."""
 
+import signal
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral
 from typing import Any
 
@@ -14,6 +17,7 @@ from tqdm.auto import tqdm
 
 # Pyro's handler stack and parameter store, and torch's generator, belong to the whole process.
 PYRO_LOCK = threading.RLock()
+_STOP: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 
 
 def resolve_seed(seed: int | None) -> int:
@@ -82,13 +86,51 @@ def progress_bar(label: str, total: int | None, progress: bool | None) -> tqdm:
     return tqdm(desc=label, total=total, disable=disable, leave=False, dynamic_ncols=True)
 
 
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C until the block ends, so that it leaves a whole state. A second one cuts in.
+
+    Only the main thread is ever interrupted, and a program's own handler is left in charge.
+    """
+    in_main = threading.current_thread() is threading.main_thread()
+    if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    pressed = []
+
+    def note(*_: Any) -> None:
+        pressed.append(True)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if pressed:
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def stopped_by(event: threading.Event) -> Iterator[None]:
+    """Once `event` is set, each `Pacer` made in this block raises `CancelledError`."""
+    token = _STOP.set(event)
+    try:
+        yield
+    finally:
+        _STOP.reset(token)
+
+
 class Pacer:
     """Sizes calls into compiled code, which cannot be interrupted, to a fraction of a second."""
 
     def __init__(self) -> None:
         self.size = 1
+        self._stop = _STOP.get()
 
     def __enter__(self) -> None:
+        if self._stop is not None and self._stop.is_set():
+            raise CancelledError
         self._started = time.perf_counter()
 
     def __exit__(self, *exception: object) -> None:
