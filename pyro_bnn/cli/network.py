@@ -13,7 +13,7 @@ from ..runtime import seeded
 
 START_GAIN = 2.5
 MIN_NOISE = 1e-3
-"""As a share of the target's spread. Without it, rows that repeat exactly draw the noise to zero."""
+"""As a share of the target's spread. Rows that repeat exactly would draw the noise to zero."""
 
 
 class TableNetwork(nn.Module):

@@ -1,36 +1,24 @@
-"""Drive NumPyro's NUTS kernel from our own compiled loop, one thread for each chain."""
+"""The chains of one NUTS run, each on a thread of its own."""
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array
-from numpyro.infer import NUTS
 from torch import Tensor
 
-from ..compile.backend import jit, on_device, to_jax
-from ..compile.function import CACHE_SIZE
+from ..compile.backend import jax_device, on_device, to_jax
 from ..compile.keys import random_key
 from ..posterior.vectorise import Tensors
 from ..runtime import Pacer, derive_seed, progress_bar
+from .kernel import Settings, State, capacity, programs
 
-_MAX_DRAWS_A_CALL = 100
-
-
-class Settings(NamedTuple):
-    warmup: int
-    draws: int
-    target_accept: float
-    max_tree_depth: int
-    dense_mass: bool
-    dtype: torch.dtype
+_SECONDS_BETWEEN_LOOKS = 0.2
 
 
 @dataclass(frozen=True)
@@ -43,20 +31,54 @@ class Potential:
     """Why it runs in torch, if it does."""
 
 
+class _Reached(NamedTuple):
+    """Replaced as a whole, so that another thread may read it at any time."""
+
+    step: int
+    state: State
+    kept: tuple[dict[str, np.ndarray], ...]
+
+
 class _Chain:
     def __init__(self, potential: Potential, settings: Settings, start: Tensor, seed: int) -> None:
-        self.potential = potential
-        begin, self.loop = _programs(
+        self.potential, self.settings, self.size = potential, settings, len(start)
+        begin, self.loop = programs(
             potential.function, settings._replace(draws=0), potential.device
         )
         with on_device(potential.device):
             flat = to_jax(start.to(potential.device, torch.float64))
-            self.state = begin(flat, potential.constants, random_key(seed))
+            self.reached = _Reached(0, begin(flat, potential.constants, random_key(seed)), ())
 
-    def advance(self, count: int) -> dict[str, np.ndarray]:
+    def advance(self, most: int) -> None:
+        (step, state, kept), (warmup, draws) = self.reached, self.settings[:2]
+        count = min(most, capacity(self.size), (warmup if step < warmup else warmup + draws) - step)
         with on_device(self.potential.device):
-            self.state, kept = self.loop(self.state, self.potential.constants, count)
-            return {name: np.array(np.asarray(value)[:count]) for name, value in kept.items()}
+            state, found = self.loop(state, self.potential.constants, count)
+            found = {name: np.array(np.asarray(value)[:count]) for name, value in found.items()}
+        self.reached = _Reached(step + count, state, (*kept, found) if step >= warmup else kept)
+
+    def run(self, stop: threading.Event) -> None:
+        pacer = Pacer()
+        while self.reached.step < self.settings.warmup + self.settings.draws and not stop.is_set():
+            with pacer:
+                self.advance(pacer.size)
+
+    def saved(self) -> Any:
+        step, state, kept = self.reached
+        with on_device(self.potential.device):
+            leaves = [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(state)]
+            return step, [np.asarray(leaf) for leaf in leaves], _joined(kept)
+
+    def restore(self, saved: Any) -> None:
+        (step, leaves, kept), device = saved, self.potential.device
+        fresh, tree = jax.tree.flatten(self.reached.state)
+        with on_device(device):
+            leaves = [
+                jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if _is_key(like) else x
+                for x, like in zip(leaves, fresh, strict=True)
+            ]
+            state = jax.device_put(jax.tree.unflatten(tree, leaves), jax_device(device))
+        self.reached = _Reached(step, state, (kept,) if kept else ())
 
 
 def compile_chain(potential: Potential, settings: Settings, start: Tensor) -> None:
@@ -64,84 +86,56 @@ def compile_chain(potential: Potential, settings: Settings, start: Tensor) -> No
     _Chain(potential, settings, start, 0).advance(0)
 
 
-def run_chains(
-    potential: Potential, settings: Settings, starts: list[Tensor], seed: int, progress: bool | None
-) -> tuple[Tensor, Tensors]:
-    """The flat draws after warm-up, chain after chain, and their statistics under ArviZ's names."""
-    total = settings.warmup + settings.draws
-    stop = threading.Event()
+class Chains:
+    def __init__(
+        self, potential: Potential, settings: Settings, starts: list[Tensor], seed: int
+    ) -> None:
+        self.settings, self.device = settings, starts[0].device
+        # Chains that call torch take turns anyway.
+        self.threads = len(starts) if potential.reason is None else 1
+        self.chains = [
+            _Chain(potential, settings, start, derive_seed(seed, index))
+            for index, start in enumerate(starts)
+        ]
 
-    def run(index: int) -> list[dict[str, np.ndarray]]:
-        chain = _Chain(potential, settings, starts[index], derive_seed(seed, index))
-        pacer, kept, step = Pacer(), [], 0
-        while step < total and not stop.is_set():
-            end = settings.warmup if step < settings.warmup else total
-            count = min(pacer.size, _capacity(len(starts[index])), end - step)
-            with pacer:
-                found = chain.advance(count)
-            if step >= settings.warmup:
-                kept.append(found)
-            step += count
-            bar.update(count)
-        return kept
+    def run(self, meanwhile: Callable[[], None], progress: bool | None) -> None:
+        """To the end, or to the first error, which stops every chain within a second or so."""
+        stop, total = threading.Event(), sum(self.settings[:2]) * len(self.chains)
+        with progress_bar("nuts", total, progress) as bar, ThreadPoolExecutor(self.threads) as pool:
+            try:
+                running = {pool.submit(chain.run, stop) for chain in self.chains}
+                while running:
+                    meanwhile()
+                    done, running = wait(running, _SECONDS_BETWEEN_LOOKS, FIRST_EXCEPTION)
+                    for future in done:
+                        future.result()
+                    bar.update(sum(chain.reached.step for chain in self.chains) - bar.n)
+            finally:
+                stop.set()
 
-    # Chains that call torch take turns anyway.
-    threads = len(starts) if potential.reason is None else 1
-    with (
-        progress_bar("nuts", total * len(starts), progress) as bar,
-        ThreadPoolExecutor(threads) as pool,
-    ):
-        try:
-            parts = [part for kept in pool.map(run, range(len(starts))) for part in kept]
-        finally:
-            stop.set()
-    stats = {name: torch.from_numpy(np.concatenate([p[name] for p in parts])) for name in parts[0]}
-    stats["tree_depth"] = stats["n_steps"].log2().long() + 1
-    stats["reached_max_treedepth"] = stats["tree_depth"] >= settings.max_tree_depth
-    return stats.pop("flat").to(starts[0].device), stats
+    def saved(self) -> list[Any]:
+        return [chain.saved() for chain in self.chains]
+
+    def restore(self, saved: list[Any]) -> None:
+        for chain, own in zip(self.chains, saved, strict=True):
+            chain.restore(own)
+
+    def draws(self) -> tuple[int, Tensor, Tensors] | None:
+        """The chains that have draws, as many flat draws of each, and ArviZ's statistics."""
+        each = [_joined(chain.reached.kept) for chain in self.chains if chain.reached.kept]
+        if not each:
+            return None
+        count = min(len(own["flat"]) for own in each)
+        parts = tuple({name: value[:count] for name, value in own.items()} for own in each)
+        stats = {name: torch.from_numpy(value) for name, value in _joined(parts).items()}
+        stats["tree_depth"] = stats["n_steps"].log2().long() + 1
+        stats["reached_max_treedepth"] = stats["tree_depth"] >= self.settings.max_tree_depth
+        return len(each), stats.pop("flat").to(self.device), stats
 
 
-def _capacity(size: int) -> int:
-    return min(_MAX_DRAWS_A_CALL, 2**20 // size + 1)
+def _joined(parts: tuple[dict[str, np.ndarray], ...]) -> dict[str, np.ndarray]:
+    return {name: np.concatenate([p[name] for p in parts]) for name in parts[0]} if parts else {}
 
 
-@lru_cache(CACHE_SIZE)
-def _programs(function: Any, settings: Settings, device: torch.device) -> tuple[Any, Any]:
-    """A chain's first state, and its loop. Data are arguments, so new data compile nothing."""
-
-    def kernel_at(flat: Array, constants: list[Array], key: Array) -> tuple[NUTS, Any]:
-        kernel = NUTS(
-            potential_fn=lambda flat: function(flat, constants),
-            target_accept_prob=settings.target_accept,
-            max_tree_depth=settings.max_tree_depth,
-            dense_mass=settings.dense_mass,
-        )
-        state = kernel.init(key, settings.warmup, flat)
-        # The loop returns exact types, and would be compiled again if it were given weak ones.
-        return kernel, jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), state)
-
-    def summary(state: Any) -> dict[str, Array]:
-        return {
-            "flat": state.z,
-            "lp": -state.potential_energy,
-            "energy": state.energy,
-            "diverging": state.diverging,
-            "n_steps": state.num_steps,
-            "acceptance_rate": state.accept_prob,
-            "step_size": state.adapt_state.step_size,
-        }
-
-    def loop(state: Any, constants: list[Array], count: Array) -> Any:
-        kernel = kernel_at(state.z, constants, state.rng_key)[0]
-
-        def step(i: Array, carry: Any) -> Any:
-            before, kept = carry
-            after = kernel.sample(before, (), {})
-            after = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, before)
-            return after, {name: kept[name].at[i].set(v) for name, v in summary(after).items()}
-
-        size = _capacity(len(state.z))
-        blank = {n: jnp.zeros((size, *v.shape), v.dtype) for n, v in summary(state).items()}
-        return jax.lax.fori_loop(0, count, step, (state, blank))
-
-    return jit(lambda *args: kernel_at(*args)[1], device), jit(loop, device)
+def _is_key(leaf: Array) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

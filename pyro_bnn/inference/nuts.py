@@ -4,15 +4,18 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Cauchy, Laplace, Normal, StudentT
 
-from ..distributions.tools import typical_value
+from ..distributions.tools import is_real, typical_value, unwrap
+from ..guides.layers import find_layers
 from ..model.data import Data
 from ..model.dataset import Dataset, load_dataset
-from ..model.description import BLOCK_ELEMENTS
+from ..model.description import BLOCK_ELEMENTS, Description
 from ..model.faults import explain_failure
 from ..model.parameters import Parameters
 from ..model.sites import Sites
@@ -24,8 +27,12 @@ from ..posterior.evaluation import concatenate
 from ..posterior.exact import ExactPosterior
 from ..posterior.vectorise import Tensors, map_draws
 from ..runtime import derive_seed, require_count, resolve_seed
+from ..storage import PathLike
+from .checkpoint import Checkpoint, Interrupted
+from .identity import identify
 
 _START_ATTEMPTS = 20
+_LOCATION_SCALE = (Cauchy, Laplace, Normal, StudentT)
 
 
 def nuts(
@@ -41,7 +48,9 @@ def nuts(
     dense_mass: bool = False,
     init: Posterior | Mapping[str, Any] | None = None,
     sites: Sequence[str] = (),
+    centred: bool = False,
     dtype: torch.dtype = torch.float64,
+    checkpoint: PathLike | None = None,
     seed: int | None = None,
     progress: bool | None = None,
 ) -> Posterior:
@@ -60,13 +69,22 @@ def nuts(
         init: A posterior to draw each chain's start from, or values by site. By default each
             chain starts at its own point near the middle of the prior.
         sites: Further sites that must converge.
+        centred: Whether to move a network's weights as they are written. By default, those whose
+            prior has a latent scale move in units of that scale. The posterior is the same.
         dtype: The precision of the log density. Draws come back in the model's own.
+        checkpoint: A file to keep the chains in. The same call resumes from it.
+
+    Raises:
+        Interrupted: On Ctrl-C. Its `posterior` holds the draws so far.
     """
-    from .chains import Settings, run_chains  # These import JAX and ArviZ.
+    from .chains import Chains  # These import JAX and ArviZ.
     from .convergence import judge
+    from .kernel import Settings
     from .potential import make_potential
 
-    started, seed = time.perf_counter(), resolve_seed(seed)
+    started = time.perf_counter()
+    file = None if checkpoint is None else Checkpoint(checkpoint, "nuts")
+    seed = resolve_seed(seed) if file is None else file.seed(seed)
     chains = require_count("chains", chains)
     if not 0 < target_accept < 1:
         raise ValueError(f"target_accept must lie between 0 and 1, not {target_accept!r}")
@@ -84,7 +102,13 @@ def nuts(
     dataset, parameters = load_dataset(model, x, y, Parameters(), derive_seed(seed, 0))
     sites = [sites] if isinstance(sites, str) else list(sites)
     _require_samplable(dataset, parameters, sites)
-    joint, data = LogJoint(dataset.description), dataset.in_memory()
+    saved = None
+    if file is not None:
+        options = settings._asdict() | {"dtype": str(dtype), "chains": chains, "centred": centred}
+        saved = file.claim(seed, options | identify(dataset, parameters, init))
+    with parameters.running(0):
+        non_centred = frozenset() if centred else _with_latent_scale(dataset.description)
+    joint, data = LogJoint(dataset.description, non_centred), dataset.in_memory()
     starts = [
         _start(joint, data, dataset, parameters, init, derive_seed(seed, 1, chain))
         for chain in range(chains)
@@ -93,25 +117,61 @@ def nuts(
     if potential.reason is not None:
         message = f"nuts calls torch for each gradient, which is slow, because {potential.reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    flat, stats = run_chains(potential, settings, starts, derive_seed(seed, 2), progress)
-    values = _constrain(joint, data, parameters, flat)
+    run = Chains(potential, settings, starts, derive_seed(seed, 2))
+    if saved is not None:
+        run.restore(saved)
 
-    def posterior_with(diagnostics: Diagnostics) -> Posterior:
-        return ExactPosterior(
-            model, values, parameters, dataset, diagnostics, chains=chains, stats=stats
+    def save(*, now: bool = False) -> None:
+        if file is not None and (now or file.due):
+            file.write(run.saved())
+
+    def posterior() -> Posterior | None:
+        if (found := run.draws()) is None:
+            return None
+        count, flat, stats = found
+        values = _constrain(joint, data, parameters, flat)
+        made = partial(
+            ExactPosterior, model, values, parameters, dataset, chains=count, stats=stats
         )
+        diagnostics = Diagnostics(
+            method="nuts",
+            engine="compiled" if potential.reason is None else "eager",
+            engine_reason=potential.reason,
+            steps=settings.warmup + len(flat) // count,
+        )
+        precision = dtype if potential.reason is None else starts[0].dtype
+        diagnostics = judge(made(diagnostics), stats, sites, precision)
+        return made(replace(diagnostics, seconds=time.perf_counter() - started))
 
-    diagnostics = Diagnostics(
-        method="nuts",
-        engine="compiled" if potential.reason is None else "eager",
-        engine_reason=potential.reason,
-        steps=settings.warmup + settings.draws,
+    try:
+        run.run(save, progress)
+        save(now=True)
+        result = posterior()
+    except KeyboardInterrupt:
+        save(now=True)
+        so_far = posterior()
+        when = "before its first draw" if so_far is None else f"at step {so_far.diagnostics.steps}"
+        raise Interrupted(f"nuts was stopped {when}", so_far) from None
+    assert result is not None
+    if not result.diagnostics.converged:
+        warnings.warn(f"nuts: {result.diagnostics.verdict}", RuntimeWarning, stacklevel=2)
+    return result
+
+
+def _with_latent_scale(description: Description) -> frozenset[str]:
+    """The weights and biases of a network whose prior scale is latent.
+
+    The data leave most of a network's directions to the prior, where weights and scale form a
+    funnel. They pin a single layer's, which is better sampled as it is.
+    """
+    real = [name for name, site in description.latents.items() if is_real(site.support)]
+    layers, sites = find_layers(description, real)
+    priors = {n: unwrap(sites[n]["fn"])[0] for layer in layers.values() for n in layer.sites}
+    return frozenset(
+        name
+        for name, prior in priors.items()
+        if len(layers) > 1 and isinstance(prior, _LOCATION_SCALE) and prior.scale.requires_grad
     )
-    precision = dtype if potential.reason is None else starts[0].dtype
-    diagnostics = judge(posterior_with(diagnostics), stats, sites, precision)
-    if not diagnostics.converged:
-        warnings.warn(f"nuts: {diagnostics.verdict}", RuntimeWarning, stacklevel=2)
-    return posterior_with(replace(diagnostics, seconds=time.perf_counter() - started))
 
 
 def _require_samplable(dataset: Dataset, parameters: Parameters, sites: Sequence[str]) -> None:

@@ -20,7 +20,8 @@ from ..model.data import Data
 from ..model.parameters import Parameters
 from ..objectives.compiling import compile_checked, nudged
 from ..objectives.log_joint import LogJoint
-from .chains import Potential, Settings, compile_chain
+from .chains import Potential, compile_chain
+from .kernel import Settings
 
 
 def make_potential(

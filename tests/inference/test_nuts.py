@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_bnn as bnn
 from pyro_bnn.compile.backend import on_device, to_jax, to_torch
-from pyro_bnn.inference.chains import Settings
+from pyro_bnn.inference.kernel import Settings
 from pyro_bnn.inference.potential import make_potential
 from pyro_bnn.model.dataset import load_dataset
 from pyro_bnn.model.parameters import Parameters
