@@ -43,7 +43,7 @@ class DiagonalCurvature(Curvature):
     def add(self, jacobian: Jacobian, weight: float) -> None:
         (site,) = self.shapes
         layer = jacobian.layer_of(site)
-        if layer is not None and layer.positions == 1:
+        if layer is not None and jacobian.factors[layer][0].shape[1] == 1:
             inputs, gradients = jacobian.factors[layer]
             squares = gradients.square().sum((1, 2)).T @ inputs[:, 0, layer.columns(site)].square()
             self.total += weight * widened(layer.to_flat(site, squares))
@@ -62,6 +62,8 @@ class KroneckerCurvature(Curvature):
     """Of one layer: the mean of `a aᵀ` over rows and positions, times the sum of `g gᵀ`.
 
     This is KFAC (Martens and Grosse, 2015; Grosse and Martens, 2016), with the bias as an input.
+    Tokens that the outputs do not read, such as padding or all but a class token, would dilute the
+    mean, so they do not count.
     """
 
     inputs: Any = 0.0
@@ -76,7 +78,10 @@ class KroneckerCurvature(Curvature):
         layer = jacobian.layer_of(next(iter(self.shapes)))
         if layer is None or layer.shapes != self.shapes:
             raise ValueError(f"rows use {list(self.shapes)} differently; use structure='diagonal'")
-        inputs, gradients = (widened(each.flatten(0, -2)) for each in jacobian.factors[layer])
+        inputs, gradients = jacobian.factors[layer]
+        if layer.has_tokens:
+            inputs = inputs[gradients.any(-1).any(1)]
+        inputs, gradients = (widened(each.flatten(0, -2)) for each in (inputs, gradients))
         self.inputs += (inputs.T @ inputs).double()
         self.outputs += (gradients.T @ gradients).double() * weight
         self.count += len(inputs)
@@ -90,7 +95,7 @@ class KroneckerCurvature(Curvature):
                 "Kronecker structure cannot hold; choose another, or give a prior_precision"
             )
         scale = matrix[0].double()
-        across, columns = _eigen(self.inputs / self.count * scale * scale[:, None])
+        across, columns = _eigen(self.inputs / max(self.count, 1) * scale * scale[:, None])
         down, rows = _eigen(self.outputs)
         bases = rows.to(matrix), (scale[:, None] * columns).to(matrix)
         return Spectrum(

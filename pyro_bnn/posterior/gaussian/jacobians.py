@@ -49,6 +49,11 @@ class Layer:
     def positions(self) -> int:
         return self.node.shape.numel() // self.outputs
 
+    @property
+    def has_tokens(self) -> bool:
+        """Whether it is a linear layer at several positions, of which the outputs may skip some."""
+        return self.node.name == "linear" and self.positions > 1
+
     def columns(self, site: str) -> slice:
         """Those of the inputs that a site multiplies."""
         width = self.inputs - len(self.shapes) + 1
@@ -69,7 +74,10 @@ class Jacobian:
 
     values: Tensor
     factors: dict[Layer, tuple[Tensor, Tensor]]
-    """A layer's inputs (row, position, input) and gradients (row, output, position, unit)."""
+    """A layer's inputs (row, position, input) and gradients (row, output, position, unit).
+
+    Tokens that no row's outputs read are left out.
+    """
     direct: dict[str | int, Tensor]
     """The flat gradient in each other site, and in each uncertain input by its position."""
     extras: list[Tensor]
@@ -196,9 +204,12 @@ def _factors(layer: Layer, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, T
     if layer.node.name == "convolution":
         inputs, gradients = patches(layer.node, inputs), gradients.movedim(3, -1)
     inputs = inputs.reshape(len(inputs), layer.positions, -1)
+    gradients = gradients.reshape(*gradients.shape[:2], layer.positions, layer.outputs)
+    if layer.has_tokens and 0 < (read := gradients.any(-1).any(1).any(0)).sum() < len(read):
+        inputs, gradients = inputs[:, read], gradients[:, :, read]
     if len(layer.shapes) > 1:
         inputs = torch.nn.functional.pad(inputs, (0, 1), value=1.0)
-    return inputs, gradients.reshape(*gradients.shape[:2], layer.positions, layer.outputs)
+    return inputs, gradients
 
 
 def find_layers(trace: Trace, graph: Graph) -> list[Layer]:

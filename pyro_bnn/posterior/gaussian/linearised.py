@@ -87,7 +87,7 @@ def _whitened(block: Block, jacobian: Jacobian, used: list[str]) -> Tensor:
         inputs, gradients = inputs @ across, gradients @ down
     else:
         variances = matrix(block.marginals)
-    if layer.positions == 1:
+    if inputs.shape[1] == 1:
         return gradients[:, :, 0] * (inputs.square() @ variances.T).sqrt()
     products = (gradients.mT.flatten(1, 2) @ inputs).unflatten(1, (-1, layer.outputs))
     return products.mul_(variances.sqrt()).flatten(2)
