@@ -16,6 +16,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_bnn as bnn
+from pyro_bnn.inference.laplace.mode import Potential
+from pyro_bnn.posterior.gaussian import memory
 
 STRUCTURES = ["diagonal", "kronecker", "full"]
 
@@ -115,6 +117,48 @@ def test_the_linearised_predictive_is_the_jacobians_for_any_widths(structure, wi
     if structure != "full":  # With the covariance between units, a single pass is exact too.
         single = fit.predict(x, method="single_pass", covariance="full")
         assert_close(single.epistemic, prediction.epistemic)
+    if structure == "kronecker":
+        assert_close(fit.predict(x, method="single_pass").epistemic, prediction.epistemic)
+
+
+class Residual(nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.first, self.norm, self.head = (
+            nn.Linear(3, 40),
+            nn.LayerNorm(40),
+            nn.Linear(40, outputs),
+        )
+        self.gate, self.value = nn.Linear(40, 40), nn.Linear(40, 40, bias=False)
+
+    def forward(self, x):
+        hidden = self.first(x)
+        normal = self.norm(hidden)
+        return self.head(hidden + nn.functional.silu(self.gate(normal)) * self.value(normal) / 2)
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_a_default_single_pass_keeps_kronecker_correlations_through_branches(outputs):
+    net, x = Residual(outputs).double(), torch.randn(30, 3).double()
+    fit = bnn.laplace(regression(net), x, net(x).detach(), prior_precision=1.0)
+    expected = fit.predict(x, x_variance=0.01).epistemic
+    assert_close(fit.predict(x, method="single_pass", x_variance=0.01).epistemic, expected)
+    assert_close(fit.as_module()(x[:4])["epistemic"], fit.predict(x[:4]).epistemic)
+
+
+def test_padding_does_not_change_the_curvature():
+    class Pooled(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x[..., 1:]) * x[..., :1]).sum(1)
+
+    net, x, y = Pooled(2, 3).double(), torch.randn(9, 5, 3).double(), torch.arange(9) % 3
+    x[..., 0] = torch.arange(5) <= y[:, None]
+    other = torch.where(x[..., :1] > 0, x, 100 * x)[:, :4]
+    fits = [bnn.laplace(classifier(net), each, y, prior_precision=1.0) for each in (x, other)]
+    assert_close(fits[0].covariance(), fits[1].covariance())
+    covariance = gaussian_outputs(net, x, fits[0].covariance())[1]
+    same = bnn.from_moments(regression(net), net, covariance=fits[0].covariance(), linearise=True)
+    assert_close(same.predict(x).epistemic, covariance.diagonal(0, 1, 2))
 
 
 @pytest.mark.parametrize(
@@ -216,6 +260,62 @@ def test_a_pretrained_classifier_keeps_its_weights_and_accuracy(pretrained, opti
     for method in (None, "single_pass"):
         probs = fit.predict(x, method=method).probs
         assert (probs.argmax(1) == y).float().mean().item() == pytest.approx(accuracy, abs=0.01)
+
+
+@pytest.fixture(scope="module")
+def clusters():
+    """A network that fits three sorted clusters with a wide margin."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        y = torch.arange(600) // 200
+        x, new = 4 * torch.eye(3)[y] + 0.5 * torch.randn(2, 600, 3)
+        return train(mlp(3, 16, 3, activation=nn.ReLU), x, y, steps=400), x, y, new
+
+
+@pytest.mark.parametrize("structure", STRUCTURES)
+def test_a_network_with_a_wide_margin_is_not_made_worse(clusters, structure):
+    net, x, y, new = clusters
+    fit = bnn.laplace(classifier(net), x, y, structure=structure)
+    plain = -nn.functional.cross_entropy(net(new), y).item()
+    assert plain - 0.07 < fit.log_prob(new, y).mean() < plain - 0.02
+    between = torch.full((1, 3), 4.0)
+    assert fit.predict(between).mutual_information > 3 * fit.predict(new).mutual_information.mean()
+
+
+def test_a_loader_narrows_the_prior_alike(clusters):
+    net, x, y, _ = clusters
+    fit = bnn.laplace(classifier(net), DataLoader(TensorDataset(x, y), 50, shuffle=True))
+    expected = bnn.laplace(classifier(net), x, y)
+    assert fit.prior_precision == pytest.approx(expected.prior_precision, rel=1e-2)
+    given = bnn.laplace(classifier(net), x, y, prior_precision=expected.prior_precision)
+    assert_close(given.covariance(), expected.covariance())
+
+
+def test_large_weights_and_a_diagonal_curvature_do_not_swamp_a_regression():
+    net, x = nn.Linear(200, 1), torch.randn(2, 40, 1) + 0.01 * torch.randn(2, 40, 200)
+    net.weight.data = torch.randn(1, 200)
+    y = net(x).detach() + 0.5 * torch.randn(2, 40, 1)
+    fit = bnn.laplace(regression(net), x[0], y[0], structure="diagonal")
+    plain = dist.Normal(net(x[1]), 0.5).log_prob(y[1]).mean()
+    assert fit.log_prob(x[1], y[1]).mean() > plain - 0.3
+
+
+def test_what_cannot_fit_in_memory_is_refused_with_its_size(monkeypatch):
+    def model(x, y=None):  # Its mode would take minutes to find.
+        w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([1000, 1000]).to_event(2))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal((x @ w).sin().sum(1), 1.0), obs=y)
+
+    x, y = torch.randn(4, 1000), torch.randn(4)
+    monkeypatch.setattr(Potential, "mode", lambda *_: pytest.fail("the refusal came late"))
+    with pytest.raises(ValueError, match=r"1,000,000 weights.*40,000.0 GB.*'kronecker'"):
+        bnn.laplace(model, x, y, structure="full")
+    fit = bnn.from_moments(model, {"w": torch.zeros(1000, 1000)}, {"w": 1.0})
+    with pytest.raises(ValueError, match=r"dense covariance of 1,000,000 weights needs .* GB"):
+        fit.covariance()
+    monkeypatch.setattr(memory, "capacity", lambda device: 5e7)
+    with pytest.raises(ValueError, match=r"kronecker .* needs about 0.1 GB.*last_layer"):
+        bnn.laplace(model, x, y)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ SINGLE = {"method": "single_pass"}
 SMALL = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 16}
 
 
+@pytest.mark.filterwarnings("error:No complete tensor")
 def test_the_module_survives_export_and_runs_without_the_package(tmp_path):
     net = nn.Sequential(
         *(nn.Conv2d(1, 4, 3), nn.GELU(), nn.MaxPool2d(2), nn.Flatten()),

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -18,14 +19,17 @@ from ...model.snapshot import snapshot
 from ...posterior.diagnostics import Diagnostics
 from ...posterior.fisher import whitened
 from ...posterior.gaussian.jacobians import MAX_EXACT_OUTPUTS, RowFunction, RowJacobians
+from ...posterior.gaussian.memory import require_memory
 from ...posterior.gaussian.trace import Trace, Tracer
 from ...posterior.gaussian.weights import GaussianWeights, diagonal_blocks
-from ...posterior.normal import LaplacePosterior
+from ...posterior.normal import GaussianPosterior, LaplacePosterior
+from ...posterior.single_pass.blocks import Block
 from ...runtime import derive_seed, progress_bar, require_positive, resolve_seed
 from . import sites
 from .curvature import Curvature, curvatures
 from .evidence import Evidence, Noise
 from .mode import Potential, with_held
+from .width import TrainingLoss, narrowed
 
 __all__ = ["laplace"]
 
@@ -57,8 +61,9 @@ def laplace(
         subset: `"all"`, `"last_layer"`, or names of sites or layers, or glob patterns. The other
             weights are held at their values.
         prior_precision: A number for every weight; `"tune"`, the number that maximises the
-            marginal likelihood; or `"model"`, the model's own prior. The default is to tune it for
-            trained weights, and the model's own where they are found here.
+            marginal likelihood, raised if need be until the training rows are still predicted; or
+            `"model"`, the model's own prior. The default is to tune it for trained weights, and
+            the model's own where they are found here.
         at: Trained values by site, or a module that holds them. Any site without one goes to its
             mode, and a Gaussian likelihood's scale to the best marginal likelihood.
         seed: For rows with over 128 outputs, and for likelihoods without a known Fisher
@@ -78,6 +83,7 @@ def laplace(
     fit = _Fit(dataset, parameters, at, subset, seed)
     if prior_precision is None:
         prior_precision = "tune" if fit.trained.keys() >= set(fit.chosen) else "model"
+    fit.require_room(structure)
     fit.find_mode()
     return fit.posterior(structure, prior_precision, started, progress)
 
@@ -95,7 +101,7 @@ class _Fit:
         self.free = [name for name in latents if name not in self.trained]
         self.noise = sites.noise_site(description, parameters, self.values, self.free)
         trace, function = self._first_row(self._jacobians(list(latents)))
-        self.used = function.sites
+        self.used, self._layers = function.sites, function.layers
         real = (name for name, site in latents.items() if is_real(site.support))
         weights = [name for name in real if name in self.used or name in self.trained]
         self.chosen = sites.choose(subset, weights, function.graph, trace.weights)
@@ -103,6 +109,20 @@ class _Fit:
             raise ValueError("no real-valued site that laplace was given reaches the likelihood")
         self.others = [name for name in self.free if name not in weights and name != self.noise]
         """Scales and the like, which each get a Gaussian of their own."""
+
+    def require_room(self, structure: str) -> None:
+        """Before any long work."""
+        shapes = {name: self.values[name].shape for name in self.chosen}
+        used = [name for name in self.used if name in shapes]
+        layers = [layer for layer in self._layers if next(iter(layer.shapes)) in shapes]
+        size = sum(part.memory for part in curvatures(structure, shapes, used, layers))
+        count = sum(shape.numel() for shape in shapes.values())
+        require_memory(
+            f"a {structure} covariance over {count:,} weights",
+            size,
+            self.values[self.chosen[0]].device,
+            "use subset='last_layer', or name fewer layers",
+        )
 
     def find_mode(self) -> None:
         alone = not any(name in self.used for name in self.free if name != self.noise)
@@ -132,19 +152,28 @@ class _Fit:
         )
         given = {"tune": None, "model": 1.0}.get(prior_precision, prior_precision)
         log_precision, log_ratio = evidence.maximise(None if given is None else float(given))
-        precision, gain = math.exp(log_precision), math.exp(-2 * log_ratio)
-        blocks = [each.block(1 / (each.values * gain + precision)) for each in spectra]
+        log_evidence, gain = evidence(log_precision, log_ratio), math.exp(-2 * log_ratio)
+        many = function.size > MAX_EXACT_OUTPUTS and structure != "full"
+        method = "single_pass" if many else "linearised"
+
+        @lru_cache(1)
+        def blocks(log_precision: float) -> tuple[Block, ...]:
+            precision = math.exp(log_precision)
+            return tuple(each.block(1 / (each.values * gain + precision)) for each in spectra)
+
         variances = {}
         if self.noise:
             self.values[self.noise] = self.values[self.noise] * math.exp(log_ratio)
             variances[self.noise] = torch.full_like(self.values[self.noise], 0.5 / count)
         if self.others:
             variances |= self._potential(self.others).variances(self.values)
+        if prior_precision == "tune":
+            log_precision = narrowed(log_precision, self._training_loss(blocks, method))
         uncertain = [name for name in self.values if name in shapes or name in variances]
-        weights = self._weights(uncertain, (*blocks, *diagonal_blocks(variances)))
+        weights = self._weights(uncertain, (*blocks(log_precision), *diagonal_blocks(variances)))
         held = {name: value for name, value in self.values.items() if name not in uncertain}
         dataset = with_held(self.dataset, held)
-        many = function.size > MAX_EXACT_OUTPUTS and structure != "full"
+        precision = float(given or math.exp(log_precision))
         return LaplacePosterior(
             dataset.model,
             weights,
@@ -152,10 +181,26 @@ class _Fit:
             self.parameters,
             dataset,
             Diagnostics(method="laplace", seconds=time.perf_counter() - started),
-            default_method="single_pass" if many else "linearised",
-            prior_precision=None if prior_precision == "model" else float(given or precision),
-            log_evidence=evidence(log_precision, log_ratio),
+            default_method=method,
+            prior_precision=None if prior_precision == "model" else precision,
+            log_evidence=log_evidence,
         )
+
+    def _training_loss(
+        self, blocks: Callable[[float], tuple[Block, ...]], method: str
+    ) -> Callable[[float], float]:
+        """By the log of the prior precision, with only the weights uncertain."""
+        held = {name: value for name, value in self.values.items() if name not in self.chosen}
+        loss = TrainingLoss(with_held(self.dataset, held), self.parameters, self.values)
+
+        def posterior(log_precision: float, rows: Dataset) -> GaussianPosterior:
+            weights = self._weights(self.chosen, blocks(log_precision))
+            diagnostics = Diagnostics(method="laplace")
+            return GaussianPosterior(
+                rows.model, weights, held, self.parameters, rows, diagnostics, default_method=method
+            )
+
+        return lambda log_precision: loss(partial(posterior, log_precision))
 
     def _add_up(
         self, jacobians: RowJacobians, parts: list[Curvature], structure: str, progress: bool | None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...posterior.gaussian.jacobians import Jacobian, Layer
+from ...posterior.gaussian.memory import gigabytes
 from ...posterior.single_pass.blocks import Block, Diagonal, Full, Kronecker, Shapes, matrix_order
 from ...posterior.single_pass.moments import widened
 
@@ -26,6 +27,12 @@ class Spectrum(NamedTuple):
 class Curvature(ABC):
     def __init__(self, shapes: Shapes) -> None:
         self.shapes = shapes
+        self.size = sum(shape.numel() for shape in shapes.values())
+
+    @property
+    def memory(self) -> int:
+        """Roughly the bytes of a fit: here the weights' copies, the spectrum and the variances."""
+        return 64 * self.size
 
     @abstractmethod
     def add(self, jacobian: Jacobian, weight: float) -> None: ...
@@ -74,6 +81,10 @@ class KroneckerCurvature(Curvature):
         super().__init__(layer.shapes)
         self.layer = layer
 
+    @property
+    def memory(self) -> int:
+        return super().memory + 12 * (self.layer.inputs**2 + self.layer.outputs**2)
+
     def add(self, jacobian: Jacobian, weight: float) -> None:
         layer = jacobian.layer_of(next(iter(self.shapes)))
         if layer is None or layer.shapes != self.shapes:
@@ -109,10 +120,13 @@ class KroneckerCurvature(Curvature):
 class FullCurvature(Curvature):
     total: Any = None
 
+    @property
+    def memory(self) -> int:
+        return 40 * self.size**2  # The matrix and four more for its decomposition, in float64.
+
     def add(self, jacobian: Jacobian, weight: float) -> None:
         if self.total is None:
-            size = sum(shape.numel() for shape in self.shapes.values())
-            self.total = jacobian.values.new_zeros(size, size, dtype=torch.float64)
+            self.total = jacobian.values.new_zeros(self.size, self.size, dtype=torch.float64)
         layer = jacobian.layer_of(next(iter(self.shapes)))
         if layer is not None and layer.positions == 1 and list(layer.shapes) == list(self.shapes):
             self._add_one_layer(layer, *jacobian.factors[layer], weight)
@@ -151,10 +165,11 @@ def curvatures(
     found: list[Curvature] = []
     if structure == "full":
         found.append(FullCurvature({site: shapes[site] for site in used}))
-        if (size := sum(shapes[site].numel() for site in used)) > MAX_SIDE:
+        if found[0].size > MAX_SIDE:
             raise ValueError(
-                f"a full covariance over {size:,} weights is too large; use "
-                "structure='kronecker', or a smaller subset"
+                f"a full covariance over {found[0].size:,} weights is too large: the limit is "
+                f"{MAX_SIDE:,}, and it would need about {gigabytes(found[0].memory)}; use "
+                "structure='kronecker', or a smaller subset such as 'last_layer'"
             )
     elif structure == "kronecker":
         found += [KroneckerCurvature(x) for x in layers if max(x.inputs, x.outputs) <= MAX_SIDE]

@@ -64,7 +64,8 @@ def as_module(predictor: Predictor, rows: Rows, site: str, method: Method) -> fx
         graph, _names(example), rows=(list(example.tensors).index(first), axes[first])
     )
     for name, buffer in module.named_buffers(remove_duplicate=False):
-        setattr(module, name, buffer.clone())  # Neither shared with the posterior, nor views.
+        # Neither shared with the posterior, nor in a layout that an export takes for a view.
+        setattr(module, name, buffer.clone(memory_format=torch.contiguous_format))
     return module.eval()
 
 

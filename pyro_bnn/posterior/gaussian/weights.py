@@ -13,6 +13,7 @@ from torch.distributions import Transform, biject_to, constraints
 from ...guides import MeanField
 from ..single_pass.blocks import Block, Correlated, Diagonal
 from ..single_pass.moments import Moments
+from .memory import require_memory
 
 # Up to this many uncertain values, each gets a probe of its own, which leaves no noise.
 _EXACT_PROBES = 64
@@ -78,6 +79,13 @@ class GaussianWeights:
                     f"{name!r} has no variance; the sites that do are {list(self.loc)}"
                 )
         sizes, like = [self.loc[name].numel() for name in sites], self.loc[sites[0]]
+        widest = max(block.size for block in self.blocks if block.shapes.keys() & set(sites))
+        require_memory(
+            f"the dense covariance of {sum(sizes):,} weights",
+            (3 * sum(sizes) + 4 * widest) * sum(sizes) * like.element_size(),
+            like.device,
+            "name fewer sites, or use sample",
+        )
         basis = torch.eye(sum(sizes), dtype=like.dtype, device=like.device)
         picks = dict(zip(sites, basis.split(sizes, 1), strict=True))
         total = torch.zeros_like(basis)

@@ -87,6 +87,10 @@ class Correlated(Block):
         for `spread` its variances, its covariance, or None.
         """
 
+    def onto(self, index: Tensor, mean: Tensor, matrix: Tensor) -> Tensor:
+        """The covariance of `matrix · W a`, for a certain `a`."""
+        return matrix @ self.through(index, mean, None, covariance=True) @ matrix.mT
+
     def refuse(self) -> TraceError:
         names = list(self.shapes)
         listed = ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
@@ -188,6 +192,10 @@ class Kronecker(Correlated):
             return sandwich(outputs, spectrum)
         return dense(spectrum, outputs.square())
 
+    def onto(self, index: Tensor, mean: Tensor, matrix: Tensor) -> Tensor:
+        outputs, inputs, variances = self.oriented(index)
+        return sandwich(matrix @ outputs, dense((mean @ inputs).square(), variances))
+
     def oriented(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For a layer's matrix: the bases of its outputs and of its inputs, and the variances."""
         places = self.places[index]
@@ -225,10 +233,10 @@ def dense(x: Tensor, matrix: Tensor, offset: Tensor | None = None) -> Tensor:
 
 
 def sandwich(matrix: Tensor, diagonal: Tensor, extra: Tensor | None = None) -> Tensor:
-    """`matrix · diag(diagonal) · matrixᵀ + diag(extra)`, for any leading axes of the diagonals."""
-    size = len(matrix)
-    if size > FEW_UNITS:
-        product = (matrix * diagonal[..., None, :]) @ matrix.T
+    """`matrix · diag(diagonal) · matrixᵀ + diag(extra)`, for any leading axes."""
+    size = matrix.shape[-2]
+    if size > FEW_UNITS or matrix.dim() > 2:
+        product = (matrix * diagonal[..., None, :]) @ matrix.mT
         return product if extra is None else product + extra.diag_embed()
     outer = (matrix[:, None] * matrix).flatten(0, 1)  # A constant, which leaves one product.
     if extra is not None:

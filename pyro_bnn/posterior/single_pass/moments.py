@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .blocks import Correlated
+from .chain import Chain, Step, independent_units
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Moments:
     """Its changes under a few fixed changes of the weights, which show what is shared."""
     place: tuple[Correlated, Tensor] | None = None
     """For correlated weights, their block and where in it each element is."""
+    chain: Chain | None = None
+    """The steps from correlated weights to the units on the last axis; read it by `chain_of`."""
 
 
 Value = Moments | Tensor
@@ -34,6 +37,25 @@ Slope = Tensor | float
 
 def mean_of(value: Any) -> Any:
     return value.mean if isinstance(value, Moments) else value
+
+
+def chain_of(value: Value) -> Chain | None:
+    """A rule that sets the variance and does not extend the chain ends it."""
+    chain = value.chain if isinstance(value, Moments) else None
+    return chain if chain and chain.variance is value.variance else None  # type: ignore[union-attr]
+
+
+def chained(result: Moments, value: Moments, back: Step) -> Moments:
+    """`result` as the next step of any chain that `value` has."""
+    chain = chain_of(value)
+    return replace(result, chain=Chain(result.variance, [(chain, back)], [])) if chain else result
+
+
+def by_column(slope: Slope, like: Tensor) -> Step:
+    """Multiplies a matrix's columns by the slopes of the units of `like`."""
+    if isinstance(slope, float):
+        return lambda matrix: times(matrix, slope)
+    return lambda matrix: matrix * slope.expand(like.shape)[..., None, :].to(matrix)
 
 
 def widened(x: Tensor) -> Tensor:
@@ -95,7 +117,14 @@ def combine(mean: Tensor, terms: Sequence[tuple[Moments, Slope]]) -> Moments:
         return total([times(change, slope) for change, (_, slope) in pairs]).to(mean).expand(shape)
 
     shared = any(value.shared for value in values)
-    return Moments(mean, total(parts), units, covariance, shared, over_probes(linear, *values))
+    result = Moments(mean, total(parts), units, covariance, shared, over_probes(linear, *values))
+    links, own = [], []
+    for (value, slope), part in zip(terms, parts, strict=True):
+        if (chain := chain_of(value)) and value.mean.shape == shape:
+            links.append((chain, by_column(slope, mean)))
+        else:
+            own.append(independent_units(part))
+    return replace(result, chain=Chain(result.variance, links, own)) if links else result
 
 
 def with_variance(value: Moments, variance: Tensor) -> Moments:
@@ -112,4 +141,5 @@ def scaled(value: Moments, factor: Slope) -> Moments:
     if covariance is not None and value.units is not None:
         wide = factor if isinstance(factor, float) else factor.movedim(value.units, -1)[..., None]
         covariance = times(covariance, wide)
-    return replace(value, variance=times(value.variance, factor), covariance=covariance)
+    result = replace(value, variance=times(value.variance, factor), covariance=covariance)
+    return chained(result, value, lambda matrix: by_column(factor**0.5, value.mean)(matrix))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ...tracing.graph import Node, TraceError
 from ...tracing.record import Recorder
 from ..blocks import FEW_UNITS, Correlated, dense, sandwich
+from ..chain import Chain, Step, independent_units
 from ..context import Context
-from ..moments import Moments, Value, mean_of, over_probes, times, total
+from ..moments import Moments, Value, chain_of, mean_of, over_probes, times, total
 from .table import rewrite, rule
 
 LAYERS = ("linear", "convolution")
@@ -24,6 +26,8 @@ _MAX_COVARIANCE = 2**28
 
 aten = torch.ops.aten
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+_Use = tuple[Correlated, Tensor, Tensor, Tensor | None]
+"""A block, with the arguments of its `through`."""
 
 
 @rewrite("matmul", "mm", "bmm", "mv", "dot")
@@ -119,21 +123,28 @@ def linear(context: Context, node: Node, x: Value, weight: Value, bias: Any = No
         )
     spread = None if incoming is None or context.first_order else incoming.variance
     spread = spread if spread is None or between is None else between
-    own = _correlated(mean_of(x), spread, weight, bias, covariance=wanted)
+    uses = _uses(mean_of(x), spread, weight, bias)
+    own = total([use[0].through(*use[1:], covariance=wanted) for use in uses])
+    chain = chain_of(x)
     if wanted:
         plain = _from_weights(context, dense, x, weight, bias)
-        if incoming is not None and between is None:
+        if incoming is not None and between is None and chain is None:
             parts = [sandwich(matrix, incoming.variance, plain)]
         else:
             parts = [] if between is None else [matrix @ between @ matrix.T]
+            parts = parts if chain is None else [chain.covariance(matrix)]
             parts += [] if plain is None else [plain.diag_embed()]
         covariance = total([*parts, own])
         covariance = covariance.expand(*result.mean.shape, len(matrix))
         result = replace(result, variance=covariance.diagonal(0, -2, -1), covariance=covariance)
-        if between is not None or own is not None:  # Rounding can take these below zero.
+        if (
+            between is not None or own is not None or chain is not None
+        ):  # Rounding can take these below zero.
             result = replace(result, variance=result.variance.relu())
     else:
         result = replace(result, variance=total([result.variance, own]).expand(result.mean.shape))
+        if context.first_order and (uses or chain):
+            result = replace(result, chain=_chain(context, result, x, weight, bias, uses))
     positions = result.mean.dim() > 2 and result.mean.shape[1:-1].numel() > 1
     result = replace(result, units=-1, shared=result.shared or positions)
     mixed = incoming is not None and incoming.shared and incoming.units != -1
@@ -141,6 +152,18 @@ def linear(context: Context, node: Node, x: Value, weight: Value, bias: Any = No
     # Convolutions and attention lose the covariance that a full pass is meant to keep.
     lost = context.full and node in context.last_layers and incoming is not None and incoming.shared
     return context.level(result, -1) if mixed or tied or lost else result
+
+
+def _chain(
+    context: Context, result: Moments, x: Value, weight: Value, bias: Any, uses: Sequence[_Use]
+) -> Chain:
+    own: list[Step] = [partial(block.onto, index, inputs) for block, index, inputs, _ in uses]
+    if (plain := _from_weights(context, dense, x, weight, bias)) is not None:
+        own.append(independent_units(plain))
+    if isinstance(x, Tensor):
+        return Chain(result.variance, [], own)
+    earlier = chain_of(x) or Chain(x.variance, [], [independent_units(x.variance)])
+    return Chain(result.variance, [(earlier, lambda matrix: matrix @ mean_of(weight))], own)
 
 
 @rule("convolution")
@@ -155,8 +178,8 @@ def convolution(
             raise blocks[0].refuse()
         known = isinstance(x, Tensor) or context.first_order
         spread = None if known else patches(node, x.variance)  # type: ignore[union-attr]
-        own = _correlated(patches(node, mean_of(x)), spread, weight, bias, covariance=False)
-        own = own.movedim(-1, 1)
+        uses = _uses(patches(node, mean_of(x)), spread, weight, bias)
+        own = total([use[0].through(*use[1:], covariance=False) for use in uses]).movedim(-1, 1)
     variance = total([result.variance, own]).expand(result.mean.shape)
     return replace(result, variance=variance, units=1 - result.mean.dim(), shared=True)
 
@@ -226,10 +249,8 @@ def _from_weights(context: Context, product: Product, x: Value, weight: Value, b
     return product(mean_of(x) * mean_of(x), spread, offset)
 
 
-def _correlated(
-    mean: Tensor, spread: Tensor | None, weight: Value, bias: Any, *, covariance: bool
-) -> Any:
-    """What correlated weights add, or None. A bias is the weight of an input that is always one."""
+def _uses(mean: Tensor, spread: Tensor | None, weight: Value, bias: Any) -> Sequence[_Use]:
+    """Those of a layer's correlated weights. A bias is the weight of an input that is always 1."""
     places: Sequence[tuple[Correlated, Tensor] | None] = [
         value.place if isinstance(value, Moments) else None for value in (weight, bias)
     ]
@@ -246,4 +267,4 @@ def _correlated(
     for block, index, _, _ in uses:
         if index.numel() != block.size:
             raise block.refuse()
-    return total([use[0].through(*use[1:], covariance=covariance) for use in uses])
+    return uses

@@ -13,7 +13,18 @@ from torch import Tensor
 from ...tracing.graph import Node, named_arguments
 from ...tracing.record import Recorder
 from ..context import Context
-from ..moments import Moments, Slope, combine, over_probes, times, total, widened, with_variance
+from ..moments import (
+    Moments,
+    Slope,
+    by_column,
+    chained,
+    combine,
+    over_probes,
+    times,
+    total,
+    widened,
+    with_variance,
+)
 from .elementwise import gradients, is_elementwise, slopes
 from .reductions import axes_of
 from .table import rewrite, rule
@@ -103,7 +114,16 @@ def transformed(
         weighted = weight * value.variance
         others = [(weighted * w).sum(axes, keepdim=True) * other for w, other in statistics]
         variance = variance + total([weighted * (2 * slope), *others]) * effect
-    return with_variance(result, variance.relu())
+    result = with_variance(result, variance.relu())
+
+    def back(matrix: Tensor) -> Tensor:
+        indirect = [
+            by_column(weight, mean)(by_column(effect, mean)(matrix).sum(-1, keepdim=True))
+            for weight, effect in statistics
+        ]
+        return total([by_column(slope, mean)(matrix), *indirect])
+
+    return chained(result, value, back) if axes == (-1,) else result
 
 
 @rule("_softmax", "_safe_softmax", "_log_softmax")
