@@ -146,6 +146,39 @@ def test_a_default_single_pass_keeps_kronecker_correlations_through_branches(out
     assert_close(fit.as_module()(x[:4])["epistemic"], fit.predict(x[:4]).epistemic)
 
 
+def test_a_single_pass_follows_kronecker_layers_through_a_cast():
+    class Cast(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x.double()).tanh().float())
+
+    net, x = Cast(nn.Linear(2, 4).double(), nn.Linear(4, 1)), torch.randn(9, 2)
+    factors = torch.ones(4, 4) + torch.eye(4), torch.eye(2)
+
+    def model(x, y=None):
+        w = pyro.sample("w", dist.Normal(net[0].weight.detach(), 1.0).to_event(2))
+        with pyro.plate("data", len(x)):
+            mean = torch.func.functional_call(net, {"0.weight": w}, x)[:, 0]
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    fit = bnn.from_moments(model, {"w": net[0].weight}, covariance={"w": factors}, linearise=True)
+    slopes = jacobian(net, x)[:, 0, :8].float()
+    expected = (slopes @ torch.kron(*factors) * slopes).sum(1)
+    assert_close(fit.predict(x, method="single_pass").epistemic, expected)
+
+
+def test_a_joint_density_over_many_outputs_needs_few_draws_of_the_noise():
+    net, x = mlp(2, 4, 12).double(), torch.randn(20, 2).double()
+    y = net(x).detach() + 0.3 * torch.randn(20, 12)
+    fit = bnn.laplace(bnn.BNN(net, bnn.likelihoods.Gaussian()), x, y)
+    sites = [name for name, _ in net.named_parameters()]
+    mean, covariance = gaussian_outputs(net, x, fit.covariance(*sites))
+    levels = torch.special.ndtri((torch.arange(400.0) + 0.5) / 400)
+    noise = fit.loc["noise_scale"] * (levels * fit.covariance("noise_scale").sqrt()).exp()
+    each = dist.MultivariateNormal(mean, covariance + noise.view(-1, 1, 1, 1) ** 2 * torch.eye(12))
+    expected = each.log_prob(y).logsumexp(0) - math.log(400)
+    assert_close(fit.log_prob(x, y), expected, rtol=0, atol=2e-3)
+
+
 def test_padding_does_not_change_the_curvature():
     class Pooled(nn.Linear):
         def forward(self, x):

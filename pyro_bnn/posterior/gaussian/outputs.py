@@ -26,6 +26,10 @@ from .head import Head
 
 Integrated = Literal[None, "elements", "rows"]
 """Whether an output with a closed form is integrated out, for each element or jointly in a row."""
+# A joint density takes a Cholesky factor for each row and draw. Where all that is drawn is the
+# noise's scale, a few of its quantiles are as good.
+_FEW_JOINT = 4
+_STRATA = 32
 
 
 @dataclass
@@ -113,7 +117,11 @@ class OutputDraws:
 
     @property
     def count(self) -> int:
-        return self.draws if self._drawn(self.outputs(0)[0]) else 1
+        outputs = self.outputs(0)[0]
+        sizes = [outputs.roots[index].mean.numel() for index in self._drawn(outputs)]
+        if sizes == [1] and self._joint_width(outputs) > _FEW_JOINT:
+            return min(self.draws, _STRATA)
+        return self.draws if sizes else 1
 
     def with_copies(self, copies: int) -> "OutputDraws":
         return replace(self, copies=copies)
@@ -132,6 +140,13 @@ class OutputDraws:
         closed = outputs.closed_form if self.integrated else None
         return [index for index in range(len(outputs.roots)) if index != closed]
 
+    def _joint_width(self, outputs: Outputs) -> int:
+        """The side of the covariances that each draw factorises."""
+        if self.integrated != "rows" or outputs.head.loc is None:
+            return 1
+        covariance = outputs.roots[outputs.head.loc].covariance
+        return 1 if covariance is None else covariance.shape[-1]
+
     def _over_draws(self, read: Read, outputs: Outputs, block: int) -> Iterator[Tensors]:
         shape, count = outputs.head.shape, self.count
         rows = None if self._axis is None else (self._axis, shape[self._axis])
@@ -139,7 +154,8 @@ class OutputDraws:
             str(index): _sampler(outputs.roots[index], rows, count, derive_seed(self.seed, index))
             for index in self._drawn(outputs)
         }
-        largest = max([shape.numel() * self.copies, *(r.mean.numel() for r in outputs.roots)])
+        copies = max(self.copies, self._joint_width(outputs))
+        largest = max([shape.numel() * copies, *(r.mean.numel() for r in outputs.roots)])
         size = max(1, BLOCK_ELEMENTS // largest)
 
         def one(drawn: Tensors) -> Tensors:

@@ -36,7 +36,7 @@ class Chain:
         while waiting:
             chain = max(waiting, key=lambda each: each.order)
             rows = waiting.pop(chain)
-            parts += [part(rows) for part in chain.own]
+            parts += [part(rows).to(matrix) for part in chain.own]
             for earlier, back in chain.links:
                 more = back(rows)
                 waiting[earlier] = waiting[earlier] + more if earlier in waiting else more

@@ -4,7 +4,7 @@ import math
 
 from .graph import Graph, Node, leaves
 
-_FRESH = {"addmm", "convolution", "linear", "matmul", "mm", "softmax"}
+_FRESH = {"addmm", "convolution", "gather", "linear", "matmul", "max", "mm", "softmax"}
 _IN_PLACE = {
     *("add", "addcdiv", "addcmul", "clamp", "clamp_min", "div", "erfc", "exp", "gelu", "mul"),
     "minimum",

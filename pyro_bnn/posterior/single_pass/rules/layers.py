@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -157,13 +156,17 @@ def linear(context: Context, node: Node, x: Value, weight: Value, bias: Any = No
 def _chain(
     context: Context, result: Moments, x: Value, weight: Value, bias: Any, uses: Sequence[_Use]
 ) -> Chain:
-    own: list[Step] = [partial(block.onto, index, inputs) for block, index, inputs, _ in uses]
+    def own_error(use: _Use) -> Step:
+        return lambda matrix: use[0].onto(use[1], use[2], matrix.to(result.mean))
+
+    own = list(map(own_error, uses))
     if (plain := _from_weights(context, dense, x, weight, bias)) is not None:
         own.append(independent_units(plain))
     if isinstance(x, Tensor):
         return Chain(result.variance, [], own)
     earlier = chain_of(x) or Chain(x.variance, [], [independent_units(x.variance)])
-    return Chain(result.variance, [(earlier, lambda matrix: matrix @ mean_of(weight))], own)
+    mean = mean_of(weight)
+    return Chain(result.variance, [(earlier, lambda matrix: matrix.to(mean) @ mean)], own)
 
 
 @rule("convolution")
