@@ -325,9 +325,9 @@ def test_a_loader_narrows_the_prior_alike(clusters):
 
 
 def test_large_weights_and_a_diagonal_curvature_do_not_swamp_a_regression():
-    net, x = nn.Linear(200, 1), torch.randn(2, 40, 1) + 0.01 * torch.randn(2, 40, 200)
-    net.weight.data = torch.randn(1, 200)
-    y = net(x).detach() + 0.5 * torch.randn(2, 40, 1)
+    net, x = nn.Linear(2000, 1), 1 + 0.01 * torch.randn(2, 100, 2000)
+    net.weight.data = torch.randn(1, 2000)
+    y = net(x).detach() + 0.5 * torch.randn(2, 100, 1)
     fit = bnn.laplace(regression(net), x[0], y[0], structure="diagonal")
     plain = dist.Normal(net(x[1]), 0.5).log_prob(y[1]).mean()
     assert fit.log_prob(x[1], y[1]).mean() > plain - 0.3
