@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...posterior.gaussian.jacobians import Jacobian, Layer
+from ...posterior.gaussian.memory import gigabytes
 from ...posterior.single_pass.blocks import Block, Diagonal, Full, Kronecker, Shapes, matrix_order
 from ...posterior.single_pass.moments import widened
 
@@ -26,6 +27,12 @@ class Spectrum(NamedTuple):
 class Curvature(ABC):
     def __init__(self, shapes: Shapes) -> None:
         self.shapes = shapes
+        self.size = sum(shape.numel() for shape in shapes.values())
+
+    @property
+    def memory(self) -> int:
+        """Roughly the bytes of a fit: here the weights' copies, the spectrum and the variances."""
+        return 64 * self.size
 
     @abstractmethod
     def add(self, jacobian: Jacobian, weight: float) -> None: ...
@@ -43,7 +50,7 @@ class DiagonalCurvature(Curvature):
     def add(self, jacobian: Jacobian, weight: float) -> None:
         (site,) = self.shapes
         layer = jacobian.layer_of(site)
-        if layer is not None and layer.positions == 1:
+        if layer is not None and jacobian.factors[layer][0].shape[1] == 1:
             inputs, gradients = jacobian.factors[layer]
             squares = gradients.square().sum((1, 2)).T @ inputs[:, 0, layer.columns(site)].square()
             self.total += weight * widened(layer.to_flat(site, squares))
@@ -62,6 +69,8 @@ class KroneckerCurvature(Curvature):
     """Of one layer: the mean of `a aᵀ` over rows and positions, times the sum of `g gᵀ`.
 
     This is KFAC (Martens and Grosse, 2015; Grosse and Martens, 2016), with the bias as an input.
+    Tokens that the outputs do not read, such as padding or all but a class token, would dilute the
+    mean, so they do not count.
     """
 
     inputs: Any = 0.0
@@ -72,11 +81,18 @@ class KroneckerCurvature(Curvature):
         super().__init__(layer.shapes)
         self.layer = layer
 
+    @property
+    def memory(self) -> int:
+        return super().memory + 12 * (self.layer.inputs**2 + self.layer.outputs**2)
+
     def add(self, jacobian: Jacobian, weight: float) -> None:
         layer = jacobian.layer_of(next(iter(self.shapes)))
         if layer is None or layer.shapes != self.shapes:
             raise ValueError(f"rows use {list(self.shapes)} differently; use structure='diagonal'")
-        inputs, gradients = (widened(each.flatten(0, -2)) for each in jacobian.factors[layer])
+        inputs, gradients = jacobian.factors[layer]
+        if layer.has_tokens:
+            inputs = inputs[gradients.any(-1).any(1)]
+        inputs, gradients = (widened(each.flatten(0, -2)) for each in (inputs, gradients))
         self.inputs += (inputs.T @ inputs).double()
         self.outputs += (gradients.T @ gradients).double() * weight
         self.count += len(inputs)
@@ -90,7 +106,7 @@ class KroneckerCurvature(Curvature):
                 "Kronecker structure cannot hold; choose another, or give a prior_precision"
             )
         scale = matrix[0].double()
-        across, columns = _eigen(self.inputs / self.count * scale * scale[:, None])
+        across, columns = _eigen(self.inputs / max(self.count, 1) * scale * scale[:, None])
         down, rows = _eigen(self.outputs)
         bases = rows.to(matrix), (scale[:, None] * columns).to(matrix)
         return Spectrum(
@@ -104,10 +120,13 @@ class KroneckerCurvature(Curvature):
 class FullCurvature(Curvature):
     total: Any = None
 
+    @property
+    def memory(self) -> int:
+        return 40 * self.size**2  # The matrix and four more for its decomposition, in float64.
+
     def add(self, jacobian: Jacobian, weight: float) -> None:
         if self.total is None:
-            size = sum(shape.numel() for shape in self.shapes.values())
-            self.total = jacobian.values.new_zeros(size, size, dtype=torch.float64)
+            self.total = jacobian.values.new_zeros(self.size, self.size, dtype=torch.float64)
         layer = jacobian.layer_of(next(iter(self.shapes)))
         if layer is not None and layer.positions == 1 and list(layer.shapes) == list(self.shapes):
             self._add_one_layer(layer, *jacobian.factors[layer], weight)
@@ -146,10 +165,11 @@ def curvatures(
     found: list[Curvature] = []
     if structure == "full":
         found.append(FullCurvature({site: shapes[site] for site in used}))
-        if (size := sum(shapes[site].numel() for site in used)) > MAX_SIDE:
+        if found[0].size > MAX_SIDE:
             raise ValueError(
-                f"a full covariance over {size:,} weights is too large; use "
-                "structure='kronecker', or a smaller subset"
+                f"a full covariance over {found[0].size:,} weights is too large: the limit is "
+                f"{MAX_SIDE:,}, and it would need about {gigabytes(found[0].memory)}; use "
+                "structure='kronecker', or a smaller subset such as 'last_layer'"
             )
     elif structure == "kronecker":
         found += [KroneckerCurvature(x) for x in layers if max(x.inputs, x.outputs) <= MAX_SIDE]
