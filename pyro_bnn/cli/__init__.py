@@ -1,39 +1,29 @@
-"""The `pyro-bnn` command. It imports torch only once a job starts, so that help is instant."""
+"""The `pyro-bnn` command.
+
+Each command imports what it needs as it goes, so help is instant, and a faulty table or path is
+refused before torch has loaded.
+"""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-METHODS = (
-    "mean-field",
-    "full-covariance",
-    "low-rank",
-    "gaussian-flow",
-    "gamma-flow",
-    "collapsed",
-    "tilted",
-    "implicit",
-    "dropout",
-    "nuts",
-)
-HIDDEN = 50
-_COUNT = click.IntRange(min=1)
+from . import options
+from .options import COUNT, EXISTING_FILE, FOLDER, HIDDEN, METHODS, NEW_FILE
+from .outputs import prepare
+from .process import Commands, tell
 
 
-@click.group()
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="pyro-bnn")
 def main() -> None:
     """Bayesian neural networks in Pyro."""
 
 
-@main.command()
+@main.command(short_help="Fit guides and NUTS, and report which to trust.")
 @click.argument("source")
-@click.option("--target", metavar="COLUMN", help="The column to predict, for a CSV file.")
-@click.option(
-    "--out",
-    type=click.Path(file_okay=False, writable=True, path_type=Path),
-    help="A folder for the table and the plots.",
-)
+@click.option("--out", type=FOLDER, help="A folder for report.html, the table and the plots.")
 @click.option(
     "--method",
     "methods",
@@ -41,65 +31,144 @@ def main() -> None:
     multiple=True,
     help="A method to fit; repeat for more. By default those that suit the model's size.",
 )
-@click.option("--rows", type=_COUNT, help="Rows to simulate from a problem.  [default: 1000]")
 @click.option(
-    "--task",
-    type=click.Choice(["regression", "classes"]),
-    help="For a CSV file. By default text, or at most ten whole numbers, are classes.",
+    "--rows",
+    type=click.IntRange(1, 10**7),
+    help="Rows to simulate from a problem.  [default: 1000]",
 )
-@click.option(
-    "--drop", metavar="COLUMN", multiple=True, help="A column of a CSV file to leave out."
-)
-@click.option("--hidden", type=_COUNT, help=f"Hidden units for a CSV file.  [default: {HIDDEN}]")
-@click.option("--draws", type=_COUNT, help="NUTS's draws a chain, and its steps of warm-up.")
+@options.table
+@options.hidden
+@options.draws
 @click.option(
     "--anneal/--no-anneal",
     default=None,
     help="Estimate the true free energy, for variational gaps. By default for small models.",
 )
-@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
+@options.seed
+@options.force
 def compare(
     source: str,
-    target: str | None,
     out: Path | None,
     methods: tuple[str, ...],
     rows: int | None,
-    task: str | None,
-    drop: tuple[str, ...],
     hidden: int | None,
     draws: int | None,
     anneal: bool | None,
     seed: int,
+    force: bool,
+    **reading: Any,
 ) -> None:
     """Fit guides and NUTS to SOURCE, and compare them.
 
     SOURCE is a built-in problem (tanh, tanh_zero, two_weight, two_weight_regular, reduced_rank,
     deep_linear, relu), a CSV file, or a Python file that defines a `problem`.
     """
+    from .table import TableOptions, read_table
+
+    path, table = Path(source), None
+    if path.exists() and not path.is_dir() and path.suffix != ".py":
+        if rows is not None:
+            raise click.UsageError("--rows is for a simulated problem, not a CSV file")
+        table = read_table(path, TableOptions(**reading))
+    elif given := [f"--{name}" for name, value in (reading | {"hidden": hidden}).items() if value]:
+        raise click.UsageError(f"{given[0]} is for a CSV file, and there is none named {source!r}")
+
+    from ..diagnostics.comparison import Comparison
     from .jobs import problem_job, table_job
     from .methods import run_comparison
 
-    if Path(source).is_file() and Path(source).suffix != ".py":
-        if rows is not None:
-            raise click.UsageError("--rows is for a simulated problem, not a CSV file")
-        job = table_job(Path(source), target, task, drop, hidden or HIDDEN, seed)
-    else:
+    if table is None:
         job = problem_job(source, rows or 1000, seed)
-        if target or task or drop or hidden:
-            raise click.UsageError("--target, --task, --drop and --hidden are for a CSV file")
-    _make_folder(out)
+    else:
+        job = table_job(table, hidden or HIDDEN, seed, hold_out=True)
+    if out is not None:
+        prepare((out / name for name in Comparison.file_names()), [path], force=force)
+    tell(*job.notes)
     comparison = run_comparison(job, methods, seed, draws=draws, anneal=anneal)
     click.echo(comparison)
     if out is not None:
-        comparison.save(out)
-        click.echo(f"\nWrote the table and the plots to {out}", err=True)
+        title = f"Posteriors compared on {click.format_filename(path.name)}"
+        *_, page = comparison.save(out, title=title, notes=job.notes)
+        tell(f"\nWrote {page}, with the table and the plots beside it")
 
 
-@main.command()
+@main.command(short_help="Fit a network to a table, and save it.")
+@click.argument("path", metavar="TABLE", type=EXISTING_FILE)
+@click.option("--out", type=NEW_FILE, required=True, help="The file to save the fit in.")
+@click.option("--method", type=click.Choice(METHODS), help="By default the recommended one.")
+@options.table
+@options.hidden
+@options.draws
+@options.seed
+@options.force
+def fit(
+    path: Path,
+    out: Path,
+    method: str | None,
+    hidden: int | None,
+    draws: int | None,
+    seed: int,
+    force: bool,
+    **reading: Any,
+) -> None:
+    """Fit a network to every row of the CSV file TABLE, and save it for `predict`."""
+    from .table import TableOptions, read_table
+
+    table = read_table(path, TableOptions(**reading))
+    prepare([out], [path], force=force)
+
+    from .fitted import fit_and_save
+
+    fit_and_save(table, out, method, hidden or HIDDEN, draws, seed)
+    tell(f"Wrote {out}")
+
+
+@main.command(short_help="Predict new rows from a saved fit.")
+@click.argument("saved", metavar="FILE", type=EXISTING_FILE)
+@click.argument("path", metavar="TABLE", type=EXISTING_FILE)
+@click.option("--out", type=NEW_FILE, help="The CSV file to write.  [default: standard output]")
+@click.option(
+    "--level",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    default=0.9,
+    show_default=True,
+    help="The probability of each interval.",
+)
+@options.decimal
+@options.seed
+@options.force
+def predict(
+    saved: Path,
+    path: Path,
+    out: Path | None,
+    level: float,
+    decimal: str | None,
+    seed: int,
+    force: bool,
+) -> None:
+    """Predict each row of the CSV file TABLE from the FILE that `fit` saved.
+
+    Columns are matched by name. The result is the table, with the predictions in new columns.
+    """
+    prepare([out] if out else [], [saved, path], force=force)
+
+    from ..diagnostics.files import as_csv
+    from .fitted import load_fit
+    from .predicting import predict_table
+
+    content = as_csv(predict_table(*load_fit(saved), path, decimal, level, seed))
+    if out is None:
+        click.echo(content, nl=False)
+    else:
+        out.write_bytes(content)
+        tell(f"Wrote {out}")
+
+
+@main.command(short_help="Estimate learning coefficients over sizes and seeds.")
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.option(
     "--out",
-    type=click.Path(file_okay=False, writable=True, path_type=Path),
+    type=FOLDER,
     help="A folder for the tables, the plots and the finished cells, from which a sweep resumes.",
 )
 @click.option(
@@ -114,14 +183,15 @@ def compare(
 @click.option(
     "--size",
     "sizes",
-    type=_COUNT,
+    type=COUNT,
     multiple=True,
     help="A number of rows; repeat for more.  [default: five from 1000 to 5000]",
 )
-@click.option("--seeds", type=_COUNT, default=5, show_default=True, help="Data sets at each size.")
-@click.option("--steps", type=_COUNT, help="Steps of SVI. By default, until the loss levels off.")
-@click.option("--workers", type=_COUNT, help="Threads.  [default: one for each core]")
+@click.option("--seeds", type=COUNT, default=5, show_default=True, help="Data sets at each size.")
+@click.option("--steps", type=COUNT, help="Steps of SVI. By default, until the loss levels off.")
+@click.option("--workers", type=COUNT, help="Threads.  [default: one for each core]")
 @click.option("--dask", metavar="ADDRESS", help="Run on the Dask cluster of this scheduler.")
+@options.force
 def sweep(
     sources: tuple[str, ...],
     out: Path | None,
@@ -131,27 +201,25 @@ def sweep(
     steps: int | None,
     workers: int | None,
     dask: str | None,
+    force: bool,
 ) -> None:
     """Fit methods to each SOURCE over sizes and seeds, and estimate their learning coefficients.
 
     SOURCE is a built-in problem, or a Python file that defines a `problem`.
     """
-    from .sweeping import run_sweep
-
     if workers and dask:
         raise click.UsageError("a Dask cluster has its own workers, so leave --workers out")
-    _make_folder(out)
-    result = run_sweep(sources, methods, sizes, seeds, steps, workers, dask, out)
+
+    from ..singular import Sweep
+    from .jobs import load_problem
+    from .sweeping import run_sweep
+
+    problems = {source: load_problem(source, 0) for source in sources}
+    if out is not None:
+        resumes = any(out.glob("cells/*"))
+        prepare((out / name for name in Sweep.file_names()), [], force=force or resumes)
+    result = run_sweep(problems, methods, sizes, seeds, steps, workers, dask, out)
     click.echo(result)
     if out is not None:
         result.save(out)
-        click.echo(f"\nWrote the tables and the plots to {out}", err=True)
-
-
-def _make_folder(out: Path | None) -> None:
-    """Fail before the fits, not after them."""
-    try:
-        if out is not None:
-            out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise click.ClickException(f"cannot make the folder {out}: {error.strerror}") from None
+        tell(f"\nWrote the tables and the plots to {out}")

@@ -1,8 +1,10 @@
 """From the command's SOURCE to a model with training and test rows."""
 
 import runpy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import numpy as np
 from ..runtime import derive_seed, seeded
 from ..singular import PROBLEMS, Problem
 from .network import table_model
-from .table import read_table
+from .table import Table
 
 TEST_SHARE = 0.1
 SIMULATED_TEST_ROWS = 5000
@@ -28,12 +30,14 @@ class Job:
     target_name: str | None = None
     point_model: Callable[..., Any] | None = None
     """Under a fixed prior, for methods whose point weights would collapse a learned one."""
+    notes: list[str] = field(default_factory=list)
+    """What the user should know about it. A report lists them."""
 
 
 def load_problem(source: str, seed: int) -> Problem:
     path = Path(source)
     if path.is_file():
-        with seeded(derive_seed(seed, 0)):
+        with _users_code(source), seeded(derive_seed(seed, 0)):
             problem = runpy.run_path(source).get("problem")
         if not isinstance(problem, Problem):
             raise click.ClickException(
@@ -50,28 +54,41 @@ def load_problem(source: str, seed: int) -> Problem:
 
 def problem_job(source: str, rows: int, seed: int) -> Job:
     problem = load_problem(source, seed)
-    train = problem.data(rows, seed=derive_seed(seed, 1))
-    test = problem.data(min(5 * rows, SIMULATED_TEST_ROWS), seed=derive_seed(seed, 2))
+    with _users_code(source):
+        train = problem.data(rows, seed=derive_seed(seed, 1))
+        test = problem.data(min(5 * rows, SIMULATED_TEST_ROWS), seed=derive_seed(seed, 2))
     return Job(problem.model, train, test, truth=problem)
 
 
-def table_job(
-    path: Path, target: str | None, task: str | None, drop: Sequence[str], hidden: int, seed: int
-) -> Job:
-    table = read_table(path, target, task, drop)
-    order = np.random.default_rng(seed).permutation(len(table.y))
-    test, train = np.split(order, [max(2, round(TEST_SHARE * len(order)))])
-    split = f"{len(train):,} rows to fit and {len(test):,} to test, with {table.x.shape[1]} inputs"
-    for note in (*table.notes, split):
-        click.echo(note, err=True)
-    x, y = table.x, table.y
-    classes = None if table.classes is None else len(table.classes)
-    model = table_model(x[train], y[train], classes, hidden, seed)
+def table_job(table: Table, hidden: int, seed: int, *, hold_out: bool) -> Job:
+    """Unless `hold_out`, every row is fitted and there is none to test."""
+    x, y, schema = table.x, table.y, table.schema
+    train, test = np.arange(len(y)), np.arange(0)
+    if hold_out:
+        order = np.random.default_rng(seed).permutation(len(y))
+        test, train = np.split(order, [max(2, round(TEST_SHARE * len(order)))])
+    to_test = f" and {len(test):,} to test, chosen at random" if hold_out else ""
+    inputs = f"{x.shape[1]:,} input{'s' * (x.shape[1] > 1)}"
+    summary = f"{len(train):,} rows to fit{to_test}; {inputs} and {hidden:,} hidden units"
+    fitted, classes = (x[train], y[train]), None if schema.classes is None else len(schema.classes)
     return Job(
-        model,
-        (x[train], y[train]),
+        table_model(*fitted, classes, hidden, seed),
+        fitted,
         (x[test], y[test]),
-        input_names=table.input_names,
-        target_name=table.target_name,
-        point_model=table_model(x[train], y[train], classes, hidden, seed, fixed_prior=True),
+        input_names=schema.input_names,
+        target_name=schema.target,
+        point_model=table_model(*fitted, classes, hidden, seed, fixed_prior=True),
+        notes=[*table.notes, summary],
     )
+
+
+@contextmanager
+def _users_code(source: str) -> Iterator[None]:
+    """An error becomes a message that names its last line in the user's file."""
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == source]
+        place = source + "".join(lines[-1:])
+        raise click.ClickException(f"{place}: {type(error).__name__}: {error}") from error

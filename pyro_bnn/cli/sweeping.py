@@ -1,21 +1,20 @@
 """From the options of `pyro-bnn sweep` to a sweep."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
-from ..singular import Method, Sweep, sweep
+from ..singular import Method, Problem, Sweep, sweep
 from ..singular.sweeps.run import SIZES
-from .jobs import load_problem
 from .methods import GUIDES
 
 
 def run_sweep(
-    sources: Sequence[str],
+    problems: Mapping[str, Problem],
     methods: Sequence[str],
     sizes: Sequence[int],
     seeds: int,
@@ -24,7 +23,6 @@ def run_sweep(
     dask: str | None,
     out: Path | None,
 ) -> Sweep:
-    problems = {source: load_problem(source, 0) for source in sources}
     chosen = {m: Method(GUIDES[m], steps=steps) if m in GUIDES else Method(m) for m in methods}
     sizes = sorted(set(sizes or SIZES))
     with _executor(workers, dask) as executor:
@@ -38,8 +36,11 @@ def run_sweep(
 @contextmanager
 def _executor(workers: int | None, dask: str | None) -> Iterator[Executor]:
     if dask is None:
-        with ThreadPoolExecutor(workers or os.cpu_count()) as pool:
+        pool = ThreadPoolExecutor(workers or os.cpu_count())
+        try:
             yield pool
+        finally:
+            pool.shutdown(wait=False)  # Ctrl-C must not wait for the fits under way.
         return
     try:
         from distributed import Client

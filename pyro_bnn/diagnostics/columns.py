@@ -23,6 +23,8 @@ class Column:
     name: str
     cell: Callable[..., Estimate | float]
     """From the study and a fit to the value. It raises `Blank` with the reason for none."""
+    meaning: str
+    """A few words for the report."""
     has_error: bool = True
 
 
@@ -30,43 +32,58 @@ def columns_of(study: Study) -> Iterator[Column]:
     classes = [site for site, is_classes in study.outputs.items() if is_classes]
     numbers = [site for site in study.outputs if site not in classes]
 
-    def per_output(name: str, cell: Callable[..., Estimate], sites: Sequence[str]) -> list[Column]:
-        columns = _per_site(name, cell, sites)
-        return columns if len(study.outputs) > 1 else [replace(c, name=name) for c in columns]
+    def per_output(column: Column, sites: Sequence[str]) -> list[Column]:
+        columns = _per_site(column, sites)
+        return (
+            columns if len(study.outputs) > 1 else [replace(c, name=column.name) for c in columns]
+        )
 
-    yield Column("free_energy", free_energy)
-    if study.true_log_prob is not None:
-        yield Column("normalised_free_energy", normalised_free_energy)
+    def scored(score: Callable[[Output], Estimate], sites: list[str], meaning: str) -> list[Column]:
+        cell = partial(on_test, score, sites is classes)
+        return per_output(Column(score.__name__, cell, meaning), sites)
+
+    has_truth = study.true_log_prob is not None
+    yield Column("free_energy", free_energy, "-log evidence, or its bound; low is good")
+    if has_truth:
+        yield Column("normalised_free_energy", normalised_free_energy, "less the truth's own")
     if not all(getattr(fit.posterior, "trains_on_bound", True) for fit in study.fits):
-        yield Column("training_objective", training_objective)
-    yield Column("variational_gap", variational_gap)
-    yield Column("importance_bound", importance_bound)
-    yield Column("importance_k", importance_pareto_k, has_error=False)
-    yield Column("test_log_density", test_log_density)
-    yield Column("generalisation_gap", generalisation_gap)
-    if study.true_log_prob is not None:
-        yield Column("generalisation_error", generalisation_error)
-    yield Column("elpd_loo", elpd_loo)
-    yield Column("pareto_k", pareto_k, has_error=False)
-    yield from per_output("coverage", partial(on_test, scores.coverage, False), numbers)
-    yield from per_output("rmse", partial(on_test, scores.rmse, False), numbers)
-    yield from per_output(
-        "calibration_error", partial(on_test, scores.calibration_error, True), classes
-    )
-    yield from per_output("accuracy", partial(on_test, scores.accuracy, True), classes)
-    yield from per_output("brier_score", partial(on_test, scores.brier_score, True), classes)
-    yield from per_output("risk_area", partial(on_test, selective.risk_area, True), classes)
+        yield Column("training_objective", training_objective, "the loss; it is no bound")
+    yield Column("variational_gap", variational_gap, "KL to the posterior; 0 is exact")
+    yield Column("importance_bound", importance_bound, "a tighter bound; low is good")
+    yield Column("importance_k", importance_pareto_k, "above 0.7, mass is missed", has_error=False)
+    yield Column("test_log_density", test_log_density, "nats a test row; high is good")
+    yield Column("generalisation_gap", generalisation_gap, "nats a row behind the reference")
+    if has_truth:
+        yield Column("generalisation_error", generalisation_error, "nats a row behind the truth")
+    yield Column("elpd_loo", elpd_loo, "leave-one-out density of the model")
+    yield Column("pareto_k", pareto_k, "above 0.7, leave-one-out fails", has_error=False)
+    yield from scored(scores.coverage, numbers, "share in the 90% interval")
+    yield from scored(scores.rmse, numbers, "error of the mean; low is good")
+    yield from scored(scores.calibration_error, classes, "probability against frequency")
+    yield from scored(scores.accuracy, classes, "share of right answers")
+    yield from scored(scores.brier_score, classes, "squared error; low is good")
+    yield from scored(selective.risk_area, classes, "error when abstaining; low is good")
     if study.ood is not None:
-        yield from per_output("ood_auroc", ood_auroc, classes)
-    yield from per_output("distance", distance, list(study.outputs))
-    yield from _per_site("mean_error", partial(on_draws, scores.mean_error), study.sites)
-    yield from _per_site("spread_ratio", partial(on_draws, scores.spread_ratio), study.sites)
-    yield Column("seconds", seconds, has_error=False)
-    yield Column("converged", converged, has_error=False)
+        yield from per_output(
+            Column("ood_auroc", ood_auroc, "finds strange rows; 1 is best"), classes
+        )
+    yield from per_output(
+        Column("distance", distance, "from the reference's predictions"), list(study.outputs)
+    )
+    for score, meaning in (
+        (scores.mean_error, "in the reference's spreads; 0 is best"),
+        (scores.spread_ratio, "to the reference's spread; 1 is best"),
+    ):
+        yield from _per_site(Column(score.__name__, partial(on_draws, score), meaning), study.sites)
+    yield Column("seconds", seconds, "to fit, with compilation", has_error=False)
+    yield Column("converged", converged, "by the method's own checks", has_error=False)
 
 
-def _per_site(name: str, cell: Callable[..., Estimate], sites: Sequence[str]) -> list[Column]:
-    return [Column(f"{name}[{site}]", partial(cell, site=site)) for site in dict.fromkeys(sites)]
+def _per_site(column: Column, sites: Sequence[str]) -> list[Column]:
+    return [
+        replace(column, name=f"{column.name}[{site}]", cell=partial(column.cell, site=site))
+        for site in dict.fromkeys(sites)
+    ]
 
 
 def free_energy(study: Study, fit: Fit) -> Estimate:

@@ -1,6 +1,7 @@
 """Score posteriors side by side, and against a reference."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -13,19 +14,22 @@ from ..posterior.estimate import Estimate
 from ..runtime import progress_bar
 from .blank import Blank
 from .columns import Column, columns_of
+from .files import as_csv, as_png, write_files
 from .fit import Fit
+from .reading import Reading
 from .study import Study, Truth
-from .text import inert, render
+from .text import render
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 class Comparison:
-    """What `compare` returns. Print it for a readable table."""
+    """What `compare` returns. Print it for the table and its reading; a notebook adds the plots."""
 
     def __init__(self, study: Study, table: pd.DataFrame, notes: dict[str, dict[str, str]]) -> None:
         self._study, self._table, self._notes = study, table, notes
+        self._reading = Reading(study, table)
 
     @property
     def table(self) -> pd.DataFrame:
@@ -43,7 +47,10 @@ class Comparison:
         return None if self._study.reference is None else self._study.reference.name
 
     def __repr__(self) -> str:
-        return render(self._study, self._table, self._notes)
+        return render(self._reading, self._notes)
+
+    def _repr_html_(self) -> str:
+        return self._html(whole_page=False)
 
     @overload
     def plot(self, kind: None = None) -> "dict[str, Figure]": ...
@@ -59,19 +66,42 @@ class Comparison:
             return dict(draw_all(self._study, self._table))
         return draw(kind, self._study, self._table)
 
-    def save(self, folder: str | PathLike[str]) -> list[Path]:
-        """Write `table.csv`, `table.txt` and a PNG for each plot, and return their paths."""
+    def save(
+        self, folder: str | PathLike[str], *, title: str | None = None, notes: Iterable[str] = ()
+    ) -> list[Path]:
+        """Write `table.csv`, `table.txt`, a PNG for each plot and `report.html`; return the paths.
+
+        Args:
+            title: The heading of the report, which is one page that needs no other file.
+            notes: Lines for the report about the data or the model.
+        """
+        lines = [notes] if isinstance(notes, str) else list(notes)
+
+        def files() -> Iterator[tuple[str, bytes]]:
+            yield "table.csv", as_csv(self._table.reset_index())
+            yield "table.txt", f"{self}\n".encode()
+            yield from ((f"{kind}.png", picture) for kind, picture in self._pictures.items())
+            yield "report.html", self._html(whole_page=True, title=title, notes=lines).encode()
+
+        return write_files(folder, files())
+
+    @staticmethod
+    def file_names() -> list[str]:
+        """Every name that `save` may write to."""
+        from .plots import PLOTS
+
+        return ["table.csv", "table.txt", *(f"{kind}.png" for kind in PLOTS), "report.html"]
+
+    @cached_property
+    def _pictures(self) -> dict[str, bytes]:
         from .plots import draw_all
 
-        folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        paths = [folder / "table.csv", folder / "table.txt"]
-        self._table.rename(index=inert).to_csv(paths[0])
-        paths[1].write_text(f"{self}\n", encoding="utf-8")
-        for kind, figure in draw_all(self._study, self._table):
-            paths.append(folder / f"{kind}.png")
-            figure.savefig(paths[-1], dpi=130)
-        return paths
+        return {kind: as_png(figure) for kind, figure in draw_all(self._study, self._table)}
+
+    def _html(self, **options: Any) -> str:
+        from . import report
+
+        return report.render(self._reading, self._notes, self._pictures, **options)
 
 
 def compare(

@@ -1,20 +1,23 @@
 """One posterior in a comparison, with what several columns and plots share."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader
 
 from ..guides.dropout.model import KEY
 from ..model.dataset import Dataset, load_dataset
 from ..model.fingerprint import fingerprint
+from ..model.sites import Message, by_row, element_log_prob
 from ..posterior.base import Posterior
 from ..posterior.ensemble import Ensemble
 from ..posterior.estimate import Estimate
-from ..posterior.evaluation import Evaluation
+from ..posterior.evaluation import Evaluation, concatenate
 from ..posterior.prediction import Prediction
 from .blank import Blank, refusal_as_blank
 from .classes import class_output, with_targets
@@ -27,6 +30,7 @@ KEPT_ELEMENTS = 2**24
 INTERVAL_DRAWS = 500
 MAX_LOO_ROWS = 100_000
 _SITE_DRAWS = 2000
+_NOISE_DRAWS = 100
 
 
 class Fit:
@@ -52,6 +56,15 @@ class Fit:
     def label(self) -> str:
         """The name as it is shown: an unconverged fit is marked everywhere."""
         return self.name + (" (NOT CONVERGED)" if self.diagnostics.converged is False else "")
+
+    @property
+    def account(self) -> str:
+        """How it was fitted, and whether that converged."""
+        facts = self.diagnostics
+        steps = None if facts.steps is None else f"{facts.steps:,} steps"
+        how = ", ".join(filter(None, [facts.method, facts.engine, steps]))
+        why = f". Not compiled: {facts.engine_reason}" if facts.engine_reason else ""
+        return f"{how}; {facts.verdict}{why}"
 
     @property
     def is_prior(self) -> bool:
@@ -141,7 +154,7 @@ class Fit:
             self._strange[site] = self.posterior.predict(self.ood, **options)
         return self._strange[site]
 
-    def evaluation(self, draws: int) -> Evaluation:
+    def evaluation(self, draws: int | None) -> Evaluation:
         """The model at the rows that are predicted, with their targets."""
         posterior = self.posterior
         if self.test is None:
@@ -186,6 +199,27 @@ class Fit:
     def test_log_prob(self) -> np.ndarray:
         x, y = self.require_test()
         return to_numpy(self.posterior.log_prob(x, y, draws=self.draws, seed=self.seed))
+
+    @cached_property
+    def test_noise(self) -> float:
+        """The Monte Carlo error of the mean of `test_log_prob`, to first order.
+
+        All rows share their draws, so more test rows do not shrink it.
+        """
+        if self.posterior.default_method != "sampling":
+            return 0.0
+        evaluation = self.evaluation(self.count(_NOISE_DRAWS))
+        axes = evaluation.description.scored_axes
+
+        def read(sites: dict[str, Message]) -> dict[str, torch.Tensor]:
+            rows = [by_row(element_log_prob(sites[name]), axis) for name, axis in axes.items()]
+            return {"rows": torch.stack(rows).sum(0)}
+
+        blocks = (concatenate(each)["rows"] for each in evaluation.blocks(read, evaluation.count))
+        weights = sum(to_numpy(block.softmax(0).nansum(1)) for block in blocks)
+        spread = float(np.std(weights)) * evaluation.count / len(self.test_log_prob)
+        used = self.evaluation(self.draws).count
+        return spread / math.sqrt(min([used, *self.diagnostics.ess.values()]))
 
     @cached_property
     def free_energy(self) -> Estimate:

@@ -1,4 +1,4 @@
-"""A comparison for a terminal: the table with a column a fit, the verdicts, and the blanks."""
+"""A comparison for a terminal: the table with a column a fit, its reading, and the blanks."""
 
 import math
 import textwrap
@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from .fit import Fit
+from .reading import Reading, format_estimate
 from .study import Study
 
 WIDTH = 100
@@ -15,30 +16,20 @@ _GAP = 3
 _NAME_WIDTH = 30
 
 
-def render(study: Study, table: pd.DataFrame, notes: Mapping[str, Mapping[str, str]]) -> str:
-    sections = [*_tables(study, table), "\n".join(_verdicts(study))]
-    if blanks := list(_blanks(notes)):
+def render(reading: Reading, notes: Mapping[str, Mapping[str, str]]) -> str:
+    study = reading.study
+    accounts = [_wrap(f"{fit.name}: {fit.account}", "") for fit in study.fits]
+    sections = [*_tables(study, reading.table), "\n".join(accounts), "\n".join(_reading(reading))]
+    blanks = [
+        _wrap(f"{columns} of {', '.join(names)}: {reason}", "  ")
+        for (columns, reason), names in blank_groups(notes).items()
+    ]
+    if blanks:
         sections.append("\n".join(["Blank cells:", *blanks]))
     return "\n\n".join(sections)
 
 
-def format_estimate(value: float, stderr: float) -> str:
-    """The value to the decimal place of its error's second digit, and at most seven digits."""
-    if not (math.isfinite(value) and 0 < stderr < math.inf):
-        return f"{value:.4g}"
-    size = max(abs(value), stderr)
-    if not 1e-4 <= size < 1e7:
-        return f"{value:.3g} ± {stderr:.2g}"
-    places = max(0, min(1 - math.floor(math.log10(stderr)), 6 - math.floor(math.log10(size))))
-    return f"{value:z.{places}f} ± {stderr:.{places}f}"
-
-
-def inert(name: str) -> str:
-    """A name that no spreadsheet takes for a formula."""
-    return "'" + name if name.lstrip().startswith(("=", "+", "-", "@")) else name
-
-
-def _cell(row: pd.Series, column: str) -> str:
+def format_cell(row: pd.Series, column: str) -> str:
     value = row[column]
     if math.isnan(value):
         return "-"
@@ -66,7 +57,7 @@ def _tables(study: Study, table: pd.DataFrame) -> Iterator[str]:
     start = [name.ljust(margin) for name in [""] * height + shown]
     lines = start
     for (_, row), header in zip(table.iterrows(), headers, strict=True):
-        cells = [*header, *[""] * (height - len(header)), *(_cell(row, c) for c in shown)]
+        cells = [*header, *[""] * (height - len(header)), *(format_cell(row, c) for c in shown)]
         width = max(map(len, cells), default=0) + _GAP
         if lines is not start and len(lines[0]) + width > WIDTH:
             yield "\n".join(map(str.rstrip, lines))
@@ -75,24 +66,28 @@ def _tables(study: Study, table: pd.DataFrame) -> Iterator[str]:
     yield "\n".join(map(str.rstrip, lines))
 
 
-def _verdicts(study: Study) -> Iterator[str]:
-    for fit in study.fits:
-        facts = fit.diagnostics
-        how = ", ".join(filter(None, [facts.method, facts.engine]))
-        why = f". Not compiled: {facts.engine_reason}" if facts.engine_reason else ""
-        yield _wrap(f"{fit.name} ({how}): {facts.verdict}{why}", "")
+def _reading(reading: Reading) -> Iterator[str]:
+    warnings = [("Warning", words) for words in reading.warnings]
+    for topic, words in [("Which fit to trust", reading.verdict), *warnings, *reading.findings]:
+        text = "".join(word if isinstance(word, str) else word.name for word in words)
+        yield _wrap(f"{topic}: {text}", "")
 
 
-def _blanks(notes: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
-    """A line for each reason and set of columns, with the fits that share them."""
+def blank_groups(notes: Mapping[str, Mapping[str, str]]) -> dict[tuple[str, str], list[str]]:
+    """From a list of columns and a reason to the fits that share them."""
     groups = defaultdict(list)
     for name, reasons in notes.items():
         for reason in dict.fromkeys(reasons.values()):
             columns = ", ".join(column for column, own in reasons.items() if own == reason)
             groups[columns, reason].append(name)
-    for (columns, reason), names in groups.items():
-        yield _wrap(f"{columns} of {', '.join(names)}: {reason}", "  ")
+    return groups
 
 
 def _wrap(text: str, indent: str) -> str:
-    return textwrap.fill(text, WIDTH, initial_indent=indent, subsequent_indent=indent + "    ")
+    return textwrap.fill(
+        text,
+        WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent + "    ",
+        break_on_hyphens=False,
+    )

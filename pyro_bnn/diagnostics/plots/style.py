@@ -10,6 +10,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 
@@ -22,6 +23,8 @@ T = TypeVar("T")
 WARNING = "#c00000"
 GUIDE_LINE: dict[str, Any] = {"color": "0.55", "linestyle": "--", "linewidth": 0.8, "zorder": 0}
 _COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7b52ab", "#8c8c00"]
+# matplotlib's own font lacks Chinese, Japanese and Korean; each system has one of these.
+_WIDER_FONTS = ["Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei", "Malgun Gothic"]
 
 
 def colour(study: Study, fit: Fit) -> Any:
@@ -40,7 +43,10 @@ def shades(count: int) -> list[Any]:
 @contextmanager
 def styled() -> Iterator[None]:
     """Our own settings, under which `literal` text stays text whatever the user's are."""
-    with matplotlib.rc_context({"text.usetex": False, "text.parse_math": True, "font.size": 9}):
+    installed = fontManager.get_font_names()
+    fonts = [*matplotlib.rcParams["font.family"], *(f for f in _WIDER_FONTS if f in installed)]
+    text = {"text.usetex": False, "text.parse_math": True, "font.size": 9, "font.family": fonts}
+    with matplotlib.rc_context(text):
         yield
 
 

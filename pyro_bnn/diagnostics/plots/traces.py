@@ -1,13 +1,13 @@
 """Traces and ranks of each run of chains."""
 
 from contextlib import suppress
+from typing import Any
 
-import matplotlib
 import numpy as np
 import pandas as pd
 from arviz_plots import plot_trace
 from matplotlib.axes import Axes
-from matplotlib.colors import to_hex
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from scipy.stats import rankdata
@@ -18,7 +18,7 @@ from ..rows import to_numpy
 from ..study import Study
 from .arviz import draw_with
 from .quantities import Quantities, invariant, named, weights
-from .style import GUIDE_LINE, each_fit, legend, literal, panels, title
+from .style import GUIDE_LINE, colour, each_fit, legend, literal, panels, title
 
 _MAX_QUANTITIES = 7
 _MIN_DRAWS = 8
@@ -32,7 +32,6 @@ def traces(study: Study, table: pd.DataFrame) -> Figure:
     runs = [fit for fit in runs if not fit.is_ensemble]
     found = each_fit(runs, lambda fit: _by_chain(study, fit), "no posterior has chains")
     rows, chains = max(map(len, found.values())), max(fit.posterior.chains for fit in found)
-    colours = [to_hex(c) for c in matplotlib.colormaps["viridis"](np.linspace(0.05, 0.8, chains))]
     width = 2 * len(found)
     figure, axes = panels(rows * width, width, (4.2, 1.45))
     for index, (fit, own) in enumerate(found.items()):
@@ -40,7 +39,7 @@ def traces(study: Study, table: pd.DataFrame) -> Figure:
         for unused in left[len(own) :] + right[len(own) :]:
             unused.set_axis_off()
         left, right, draws = left[: len(own)], right[: len(own)], list(own.values())
-        shades = colours[: fit.posterior.chains]
+        shades = _tints(colour(study, fit), chains)[: fit.posterior.chains]
         draw_with(plot_trace, left, draws, shades, visuals=_VISUALS)
         for trace, ranks, (label, each) in zip(left, right, own.items(), strict=True):
             trace.set_ylabel(literal(label, 17))
@@ -51,9 +50,16 @@ def traces(study: Study, table: pd.DataFrame) -> Figure:
         halves = "each half of the chain" if fit.posterior.chains == 1 else "each chain"
         right[-1].set_xlabel(f"rank among all draws, for {halves}")
     figure.align_ylabels()
-    handles = [Line2D([], [], color=shade, linewidth=3) for shade in colours]
+    key = colour(study, next(iter(found))) if len(found) == 1 else "0.2"
+    handles = [Line2D([], [], color=shade, linewidth=3) for shade in _tints(key, chains)]
     legend(figure, handles, [f"chain {chain}" for chain in range(chains)])
     return figure
+
+
+def _tints(shade: Any, count: int) -> list[str]:
+    """A chain has its fit's colour, and each is paler than the last."""
+    full = np.array(to_rgb(shade))
+    return [to_hex(tuple(full + (1 - full) * white)) for white in np.linspace(0, 0.72, count)]
 
 
 def _by_chain(study: Study, fit: Fit) -> Quantities:

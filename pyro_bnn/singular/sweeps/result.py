@@ -1,14 +1,14 @@
 """What a sweep returns."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
 import pandas as pd
 
-from ...diagnostics.text import inert
+from ...diagnostics.files import as_csv, as_png, write_files
 from .slopes import LEVEL, error_line, free_energy_line
 
 if TYPE_CHECKING:
@@ -80,16 +80,19 @@ class Sweep:
 
     def save(self, folder: str | PathLike[str]) -> list[Path]:
         """Write `table.csv`, `coefficients.csv` and a PNG for each plot, and return their paths."""
-        folder, paths = Path(folder), []
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, table in {"table": self._table, "coefficients": self.coefficients}.items():
-            paths.append(folder / f"{name}.csv")
-            labels = {column: table[column].map(inert) for column in ("problem", "method")}
-            table.assign(**labels).to_csv(paths[-1], index=False)
-        for kind, figure in self.plot().items():
-            paths.append(folder / f"{kind}.png")
-            figure.savefig(paths[-1], dpi=130)
-        return paths
+
+        def contents() -> Iterator[bytes]:
+            yield from map(as_csv, (self._table, self.coefficients))
+            yield from map(as_png, self.plot().values())
+
+        return write_files(folder, zip(self.file_names(), contents(), strict=True))
+
+    @staticmethod
+    def file_names() -> list[str]:
+        """The names that `save` writes to."""
+        from .plots import PLOTS
+
+        return ["table.csv", "coefficients.csv", *(f"{kind}.png" for kind in PLOTS)]
 
 
 def _number(value: float) -> str:

@@ -1,0 +1,79 @@
+"""The file that `fit` writes and `predict` reads: a posterior, and how to read a table for it."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from ..inference.svi import FitError
+from ..posterior.base import Posterior
+from ..posterior.saving import load, load_extra
+from .jobs import table_job
+from .methods import Plan
+from .process import tell
+from .schema import Schema
+from .table import Table
+
+KEY = "table"
+VERSION = 1
+"""Raise it when the schema or the network changes, so that no release misreads a file."""
+
+
+def fit_and_save(
+    table: Table, out: Path, method: str | None, hidden: int, draws: int | None, seed: int
+) -> None:
+    job = table_job(table, hidden, seed, hold_out=False)
+    tell(*job.notes)
+    method = method or "mean-field"
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*NOT CONVERGED")  # The verdict is printed.
+            posterior = Plan.of(job).fit(method, draws, seed)
+    except (FitError, ValueError) as error:
+        raise click.ClickException(f"{method} failed: {error}") from error
+    facts = posterior.diagnostics
+    tell(f"fitted {method} in {facts.seconds:.1f} s; {facts.verdict}")
+    saved = {
+        "version": VERSION,
+        "schema": table.schema.to_json(),
+        "method": method,
+        "hidden": hidden,
+        "seed": seed,
+        "x": _with_same_moments(table.x),
+        "y": _with_same_moments(table.y),
+    }
+    posterior.save(out, extra={KEY: saved})
+
+
+def load_fit(path: Path) -> tuple[Posterior, Schema]:
+    try:
+        saved = _table_part(path)
+        schema = Schema.from_json(saved["schema"])
+        rows = Table(np.array(saved["x"]), np.array(saved["y"]), schema, [])
+        job = table_job(rows, saved["hidden"], saved["seed"], hold_out=False)
+        posterior = load(path, job.point_model if saved["method"] == "dropout" else job.model)
+    except ValueError as error:
+        raise click.ClickException(str(error)) from error
+    except (KeyError, TypeError) as error:
+        raise click.ClickException(f"{path} is damaged: {error!r}") from error
+    if posterior.diagnostics.converged is False:
+        tell(f"Warning: the fit in {path} is {posterior.diagnostics.verdict}")
+    return posterior, schema
+
+
+def _table_part(path: Path) -> dict[str, Any]:
+    extra = load_extra(path)
+    if not isinstance(extra, dict) or KEY not in extra:
+        raise ValueError(
+            f"{path} was not saved by `pyro-bnn fit`; load it in Python with its model"
+        )
+    if extra[KEY]["version"] != VERSION:
+        raise ValueError(f"{path} was saved by another release of pyro-bnn; fit the table again")
+    return extra[KEY]
+
+
+def _with_same_moments(rows: np.ndarray) -> list[Any]:
+    """Two rows with these means and spreads, which are all that the network takes from its rows."""
+    return [(rows.mean(0) + side * rows.std(0)).tolist() for side in (-1, 1)]
