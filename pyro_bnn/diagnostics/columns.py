@@ -88,7 +88,7 @@ def _per_site(column: Column, sites: Sequence[str]) -> list[Column]:
 
 def free_energy(study: Study, fit: Fit) -> Estimate:
     study.require_same_rows(fit)
-    if fit.diagnostics.method == "nuts":
+    if fit.is_nuts:
         study.require_annealing(fit)
         if fit.free_energy.is_bound:
             raise Blank(f"the annealing runs disagree, and give only {fit.free_energy}")
@@ -104,9 +104,7 @@ def training_objective(study: Study, fit: Fit) -> Estimate:
 
 def variational_gap(study: Study, fit: Fit) -> Estimate:
     """The true free energy comes from annealing, so it needs no converged chains."""
-    exact = next(
-        (each for each in study.reference_first if each.diagnostics.method == "nuts"), None
-    )
+    exact = next((each for each in study.reference_first if each.is_nuts), None)
     if exact is None:
         raise Blank("the true free energy needs a NUTS fit")
     truth, own = free_energy(study, exact), free_energy(study, fit)

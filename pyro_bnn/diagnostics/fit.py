@@ -71,6 +71,10 @@ class Fit:
         return self.diagnostics.method == "prior"
 
     @property
+    def is_nuts(self) -> bool:
+        return self.diagnostics.method == "nuts"
+
+    @property
     def is_ensemble(self) -> bool:
         return isinstance(self.posterior, Ensemble)
 

@@ -21,6 +21,7 @@ LEVEL = 0.05
 CLOSE = 0.3
 """A distance from the reference that hardly changes a prediction or its interval."""
 FEW_ROWS = 50
+_EXACT = "passed its convergence checks, so it is taken for the exact posterior"
 
 Words = list[str | Fit]
 """Text, with the fits that it names left as they are, so that a page can colour them."""
@@ -78,9 +79,7 @@ class Reading:
         if reference not in sound or not self._candidates:
             return self._verdict_without_reference()
         assert reference is not None
-        is_exact = reference.diagnostics.method == "nuts"
-        role = "has converged, so it stands for the exact posterior" if is_exact else None
-        opening = _say("{} {}. ", reference, role or "is the reference")
+        opening = _say("{} {}. ", reference, _EXACT if reference.is_nuts else "is the reference")
         ranking = self._by_distance(self._candidates)
         if ranking is None:
             return opening + self._verdict_without_reference()
@@ -122,7 +121,7 @@ class Reading:
     def leaders(self) -> dict[str, list[Fit]]:
         """For each ranked column in which some fit is behind, the best and its ties."""
         rankings = {
-            "test_log_density": self._held_out,
+            self._row_losses[0]: self._held_out,
             self._energy_column: self._by_energy,
             **{name: self._rank(name, self._candidates) for name in self._named("distance")},
         }
@@ -153,18 +152,31 @@ class Reading:
         return _rank_independent(self._having(column, fits))
 
     @cached_property
+    def _row_losses(self) -> tuple[str, dict[Fit, np.ndarray]]:
+        """The more precise column of held-out error, and the term of each test row in it."""
+        fits = self._having("test_log_density", self._sound)
+        if fits and "generalisation_error" in self.table:
+            ratios = {fit: self.study.true_test_log_prob - fit.test_log_prob for fit in fits}
+            with np.errstate(all="ignore"):
+                controlled = {fit: each + np.expm1(-each) for fit, each in ratios.items()}
+            errors = self.table["generalisation_error"]
+            if all(math.isclose(each.mean(), errors[fit.name]) for fit, each in controlled.items()):
+                return "generalisation_error", controlled
+        return "test_log_density", {fit: -fit.test_log_prob for fit in fits}
+
+    @cached_property
     def _held_out(self) -> Ranking | None:
         """Paired by row, since a hard row is hard for every fit."""
-        found = self._having("test_log_density", self._sound)
-        if not found:
+        _, losses = self._row_losses
+        if not losses:
             return None
 
         def error(fit: Fit, best: Fit) -> float:
-            paired = Estimate.of_mean(fit.test_log_prob - best.test_log_prob)
+            paired = Estimate.of_mean(losses[fit] - losses[best])
             return math.hypot(paired.stderr, fit.test_noise, best.test_noise)
 
-        rows = len(next(iter(found)).test_log_prob)
-        return rank({fit: -each.value for fit, each in found.items()}, error, rows - 1)
+        rows = len(next(iter(losses.values())))
+        return rank({fit: each.mean() for fit, each in losses.items()}, error, rows - 1)
 
     def _distances(self, fits: Sequence[Fit]) -> dict[Fit, Estimate]:
         """With several observed sites, the largest."""
@@ -189,21 +201,19 @@ class Reading:
     @cached_property
     def _by_energy(self) -> Ranking | None:
         """By the free energies, since the gaps share the error of the true one."""
-        bounds = [fit for fit in self._sound if fit.diagnostics.method != "nuts"]
+        bounds = [fit for fit in self._sound if not fit.is_nuts]
         return self._rank("free_energy", list(self._having(self._energy_column, bounds)))
 
     def _verdict_without_reference(self) -> Words:
         ranking = self._held_out
         unchecked = "Nothing here checks the uncertainty against the exact posterior."
-        if len(self._sound) == 1:
-            only = (
-                "the only fit" if len(self.study.fits) == 1 else "the only fit that can be ranked"
-            )
-            is_exact = self._sound[0].diagnostics.method == "nuts"
-            ending = "It has converged, and stands for the exact posterior." if is_exact else None
-            return _say("{} is {}. {}", self._sound[0], only, ending or unchecked)
+        fitted = [fit for fit in self._sound if not fit.is_prior]
+        if len(fitted) == 1 and fitted[0].is_nuts:
+            return _say("{} {}.", fitted, _EXACT)
+        if len(fitted) == 1:
+            return _say("{} has no sound rival to be ranked against. {}", fitted, unchecked)
         if ranking is None:
-            return ["Without a converged reference or test rows, no fit can be recommended."]
+            return ["No fit can be recommended without test rows, or distances from a reference."]
         if len(ranking.leaders) == 1:
             return _say("{} predicts the test rows best. {}", ranking.leaders, unchecked)
         return _say("The test rows do not tell {} apart. {}", ranking.leaders, unchecked)
@@ -212,9 +222,11 @@ class Reading:
         ranking = self._held_out
         if ranking is None or len(ranking.leaders) + len(ranking.behind) < 2:
             return []
-        best = ranking.leaders[0]
-        value = format_estimate(*self._estimate("test_log_density", best)[:2])
-        words = _say("{} has the highest test log density, {} nats a row", best, value)
+        best, column = ranking.leaders[0], self._row_losses[0]
+        value = format_estimate(*self._estimate(column, best)[:2])
+        is_density = column == "test_log_density"
+        what = "highest test log density" if is_density else "lowest generalisation error"
+        words = _say("{} has the {}, {} nats a row", best, what, value)
         return [
             *words,
             *_standing(ranking),
@@ -285,8 +297,8 @@ class Reading:
         passed = list(dict.fromkeys(fit for _, fit in self._coverages if fit not in failed))
         if not passed:
             return []
-        text = "The share of test targets in the {} intervals is within chance of {} for {}."
-        return _say(text, f"{INTERVAL:.0%}", f"{INTERVAL:.0%}", passed)
+        text = "The {} intervals of {} hold that share of the test targets, to within chance."
+        return _say(text, f"{INTERVAL:.0%}", passed)
 
     def _warnings(self) -> Iterator[Words]:
         study = self.study

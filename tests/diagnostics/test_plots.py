@@ -50,9 +50,11 @@ def test_save_writes_everything_and_leaves_global_state_alone(make_linear, tmp_p
     )
     before = matplotlib.rcParams.copy(), dict(arviz_settings), plt.get_fignums()
     paths = report.save(tmp_path / "new" / "folder")
-    assert [path.name for path in paths] == ["table.csv", "table.txt", *(f"{k}.png" for k in KINDS)]
+    names = [path.name for path in paths]
+    assert names == ["table.csv", "table.txt", *(f"{k}.png" for k in KINDS), "report.html"]
+    assert set(names) <= set(report.file_names())
     assert paths[1].read_text(encoding="utf-8") == f"{report}\n"
-    assert all(plt.imread(path).std() > 0.03 for path in paths[2:])
+    assert all(plt.imread(path).std() > 0.03 for path in paths[2:-1])
     assert dict.items(before[0]) == dict.items(matplotlib.rcParams)
     assert before[1:] == (dict(arviz_settings), plt.get_fignums())
     assert r"_\$\bad\$ 5%" in texts(report.plot("training"))

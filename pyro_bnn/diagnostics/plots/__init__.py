@@ -30,7 +30,7 @@ PLOTS = {
     "free_energy": Plot(
         free_energy,
         "Free energy and generalisation",
-        "A guide is trained to move left, but is used for its height. The two need not agree.",
+        "Training moves a guide to the left. That need not improve its held-out score.",
     ),
     "predictions": Plot(
         predictions,

@@ -28,7 +28,7 @@ _VISUALS = {"title": False, "xlabel": False, "ticklabels": False, "trace": {"wid
 
 def traces(study: Study, table: pd.DataFrame) -> Figure:
     """Two columns a run, and a row a quantity."""
-    runs = [f for f in study.fits if f.diagnostics.method == "nuts" or f.posterior.chains > 1]
+    runs = [f for f in study.fits if f.is_nuts or f.posterior.chains > 1]
     runs = [fit for fit in runs if not fit.is_ensemble]
     found = each_fit(runs, lambda fit: _by_chain(study, fit), "no posterior has chains")
     rows, chains = max(map(len, found.values())), max(fit.posterior.chains for fit in found)
