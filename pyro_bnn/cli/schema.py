@@ -69,7 +69,8 @@ class Schema:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Schema":
-        return cls(**saved | {"features": [Feature(**each) for each in saved["features"]]})
+        features: Any = [Feature(**each) for each in saved["features"]]
+        return cls(**saved | {"features": features})
 
 
 def kind_of(numbers: Numbers, name: str) -> Kind:

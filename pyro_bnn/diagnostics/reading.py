@@ -346,7 +346,7 @@ def _miscoverage(share: Estimate, rows: int, level: float) -> int:
 def _standing(ranking: Ranking) -> Words:
     """The end of a sentence about the best: its ties, and how far the others are behind."""
     ties = ranking.leaders[1:]
-    words = _say(", in a tie with {}.", ties) if ties else ["."]
+    words: Words = _say(", in a tie with {}.", ties) if ties else ["."]
     gaps = [_say("{} by {}", fit, format_estimate(*gap[:2])) for fit, gap in ranking.behind.items()]
     return [*words, " Behind: ", *_joined(gaps), "."] if gaps else words
 

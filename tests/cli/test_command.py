@@ -1,8 +1,13 @@
+import signal
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
 from cases import ROOT, run_python
 from click.testing import CliRunner
+from distributed import LocalCluster
 
 from pyro_bnn.cli import main
 
@@ -28,7 +33,7 @@ def test_a_built_in_problem_compares_guides_with_nuts(tmp_path):
     assert -0.3 < gaps["collapsed"] < 0.5 < gaps["gamma-flow"] < gaps["mean-field"]
     assert table["converged"].all()
     assert table["generalisation_error"].between(-0.02, 0.1).all()
-    assert {"free_energy.png", "predictions.png", "traces.png"} <= {
+    assert {"free_energy.png", "predictions.png", "traces.png", "report.html"} <= {
         p.name for p in tmp_path.iterdir()
     }
 
@@ -48,6 +53,8 @@ def test_a_regression_is_reported_in_the_tables_own_units(tmp_path):
     frame.to_csv(tmp_path / "rows.csv", index=False)
     options = "--target", "cost $", "--hidden", 5, "--method", "mean-field"
     row = table_of(tmp_path / "out", tmp_path / "rows.csv", *options).loc["mean-field"]
+    page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+    assert "is the same in every row, so it is left out" in page
     assert row["rmse"] == pytest.approx(200, rel=0.25)
     assert row["test_log_density"] == pytest.approx(
         -np.log(200 * (2 * np.pi * np.e) ** 0.5), abs=0.3
@@ -70,9 +77,9 @@ def test_text_targets_are_classified(tmp_path):
     ("arguments", "message"),
     [
         (["tan"], "neither a file nor a built-in problem"),
-        (["tanh", "--target", "y"], "are for a CSV file"),
+        (["tanh", "--target", "y"], "--target is for a CSV file"),
         ([ROOT / "pyro_bnn" / "__init__.py"], "must define `problem`"),
-        (["tanh", "--out", ROOT / "README.md" / "out"], "cannot make the folder"),
+        (["tanh", "--out", ROOT / "README.md" / "out"], "cannot write to"),
     ],
 )
 def test_bad_arguments_fail_at_once(arguments, message):
@@ -82,12 +89,44 @@ def test_bad_arguments_fail_at_once(arguments, message):
     assert "fitted" not in result.output
 
 
-def test_help_imports_no_torch():
+def test_an_error_in_the_users_file_names_its_line(tmp_path):
+    (tmp_path / "mine.py").write_text("a = 1\nproblem = a / 0\n")
+    assert "mine.py, line 2: ZeroDivisionError" in compare(tmp_path / "mine.py").output
+
+
+def test_ctrl_c_ends_the_command_though_a_thread_is_busy(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        """
+import time
+from pyro_bnn.singular import Problem
+
+def simulate(n):
+    print("busy", flush=True)
+    time.sleep(600)
+
+problem = Problem(print, simulate)
+"""
+    )
+    code = "import signal; signal.signal(2, signal.default_int_handler); "
+    code += "from pyro_bnn.cli import main; main()"
+    command = [sys.executable, "-c", code, "sweep", tmp_path / "slow.py"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as process:
+        try:
+            assert process.stdout.readline() == "busy\n"
+            process.send_signal(signal.SIGINT)
+            assert process.wait(20) == 130
+        finally:
+            process.kill()
+        assert process.stderr.read().strip() == "Interrupted"
+
+
+def test_help_imports_nothing_heavy():
     code = """
 import sys
 from pyro_bnn.cli import main
 main(["compare", "--help"], standalone_mode=False)
-print("torch" in sys.modules)
+print(bool({"torch", "numpy", "pandas"} & set(sys.modules)))
 """
     assert run_python(code).split()[-1] == "False"
 
@@ -101,3 +140,15 @@ def test_a_sweep_writes_its_coefficients_and_resumes(tmp_path):
     (row,) = pd.read_csv(tmp_path / "coefficients.csv").itertuples()
     assert row.lambda_vfe_low < row.rlct < row.lambda_vfe_high
     assert "neither a file nor" in CliRunner().invoke(main, ["sweep", "tan"]).output
+
+
+def test_a_sweep_on_dask_gives_the_result_of_threads():
+    options = "--size 50 --size 400 --seeds 2 --steps 300 --method mean-field"
+    command = ["sweep", "two_weight_regular", *options.split()]
+    here = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
+    with LocalCluster(n_workers=1, threads_per_worker=1, **here) as cluster:
+        found = CliRunner().invoke(main, [*command, "--dask", cluster.scheduler_address])
+        ran = cluster.scheduler.n_tasks
+    assert found.exit_code == 0, found.output
+    assert ran > 0
+    assert found.stdout == CliRunner().invoke(main, command).stdout
