@@ -54,8 +54,6 @@ def load_fit(path: Path) -> tuple[Posterior, Schema]:
         rows = Table(np.array(saved["x"]), np.array(saved["y"]), schema, [])
         job = table_job(rows, saved["hidden"], saved["seed"], hold_out=False)
         posterior = load(path, job.point_model if saved["method"] == "dropout" else job.model)
-    except ValueError as error:
-        raise click.ClickException(str(error)) from error
     except (KeyError, TypeError) as error:
         raise click.ClickException(f"{path} is damaged: {error!r}") from error
     if posterior.diagnostics.converged is False:

@@ -1,9 +1,7 @@
 """From the command's SOURCE to a model with training and test rows."""
 
 import runpy
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ import numpy as np
 from ..runtime import derive_seed, seeded
 from ..singular import PROBLEMS, Problem
 from .network import table_model
+from .process import SCRIPTS
 from .table import Table
 
 TEST_SHARE = 0.1
@@ -37,7 +36,9 @@ class Job:
 def load_problem(source: str, seed: int) -> Problem:
     path = Path(source)
     if path.is_file():
-        with _users_code(source), seeded(derive_seed(seed, 0)):
+        if context := click.get_current_context(silent=True):
+            context.meta.setdefault(SCRIPTS, []).append(source)
+        with seeded(derive_seed(seed, 0)):
             problem = runpy.run_path(source).get("problem")
         if not isinstance(problem, Problem):
             raise click.ClickException(
@@ -54,9 +55,8 @@ def load_problem(source: str, seed: int) -> Problem:
 
 def problem_job(source: str, rows: int, seed: int) -> Job:
     problem = load_problem(source, seed)
-    with _users_code(source):
-        train = problem.data(rows, seed=derive_seed(seed, 1))
-        test = problem.data(min(5 * rows, SIMULATED_TEST_ROWS), seed=derive_seed(seed, 2))
+    train = problem.data(rows, seed=derive_seed(seed, 1))
+    test = problem.data(min(5 * rows, SIMULATED_TEST_ROWS), seed=derive_seed(seed, 2))
     return Job(problem.model, train, test, truth=problem)
 
 
@@ -80,15 +80,3 @@ def table_job(table: Table, hidden: int, seed: int, *, hold_out: bool) -> Job:
         point_model=table_model(*fitted, classes, hidden, seed, fixed_prior=True),
         notes=[*table.notes, summary],
     )
-
-
-@contextmanager
-def _users_code(source: str) -> Iterator[None]:
-    """An error becomes a message that names its last line in the user's file."""
-    try:
-        yield
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == source]
-        place = source + "".join(lines[-1:])
-        raise click.ClickException(f"{place}: {type(error).__name__}: {error}") from error

@@ -19,6 +19,7 @@ _NUMERAL = re.compile(
     r"(?P<digits>[.,]?\d(?:[\d.,' ]{0,400}\d)?\.?)(?P<exponent>[eE][-+]?\d+)?"
     rf"(?P<trailing>-?) ?(?P<after>{_UNIT})"
 )
+_ORDINARY = re.compile(r"-?\d+\.(\d\d?|\d{4,})([eE][-+]?\d+)?")
 _PLAIN = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\N{RIGHT SINGLE QUOTATION MARK}", "--'")
 # Thousands come in threes, or in India in twos before the last three.
 _DIGITS = {
@@ -39,6 +40,8 @@ class Numeral(NamedTuple):
 
 
 def parse(text: str) -> Numeral:
+    if _ORDINARY.fullmatch(text):  # Most cells, so it is worth a short cut.
+        return Numeral(float(text), math.nan, "", True)
     bracketed = text.startswith("(") and text.endswith(")")
     found = _NUMERAL.fullmatch((text[1:-1] if bracketed else text).translate(_PLAIN))
     if found is None:
@@ -92,16 +95,23 @@ class Numbers:
         values = numerals[mark]
         sheet.refuse(name, values.isna(), f"is not a number with a decimal {mark}; {remedy}")
         sheet.refuse(name, values.abs() > LARGEST, f"is beyond the limit of {LARGEST:g}")
+        self._note_changes(name, values, unit, mark)
         self.found_comma |= mark == "comma"
+        return values, unit
+
+    def _note_changes(self, name: str, values: pd.Series, unit: str, mark: str) -> None:
+        """With the most doubtful cell as the example. Plain decimal commas are noted only once."""
+        numerals, cells = self._numerals(name), self.sheet.cells[name]
         changed = ~numerals["is_plain"] | (values != numerals["point"])
+        if self.found_comma and mark == _shown_mark(numerals) == "comma":
+            changed &= cells[changed.index].str.contains(r"[.' (]")
         if changed.any() or unit:
             doubtful = changed & _ambiguous(numerals)
             line = (doubtful if doubtful.any() else changed).idxmax()
-            sheet.notes.append(
-                f"in {name!r}, numbers such as {quoted(sheet.cells.at[line, name])} on line "
-                f"{line} are read as {values[line]:.15g}"
+            self.sheet.notes.append(
+                f"in {name!r}, numbers such as {quoted(cells[line])} on line {line} are read as "
+                f"{values[line]:.15g}"
             )
-        return values, unit
 
     def _numerals(self, name: str) -> pd.DataFrame:
         if name not in self._parsed:

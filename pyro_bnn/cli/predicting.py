@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import click
 import numpy as np
 import pandas as pd
 
@@ -21,12 +20,8 @@ def predict_table(
     rows = read_new_rows(path, schema, decimal)
     tell(*rows.notes)
     known = (rows.problems == "").to_numpy()
-    try:
-        prediction = posterior.predict(rows.x[known], seed=seed)
-        classes = schema.classes
-        found = _classes(prediction, classes) if classes else _numbers(prediction, level)
-    except ValueError as error:
-        raise click.ClickException(f"cannot predict {path}: {error}") from error
+    prediction, classes = posterior.predict(rows.x[known], seed=seed), schema.classes
+    found = _classes(prediction, classes) if classes else _numbers(prediction, level)
     added = pd.DataFrame(found, rows.cells.index[known]).reindex(rows.cells.index)
     added = added.assign(note=rows.problems).add_prefix(f"{schema.target}_")
     if len(replaced := rows.cells.columns.intersection(added.columns)):

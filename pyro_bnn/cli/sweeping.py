@@ -26,11 +26,7 @@ def run_sweep(
     chosen = {m: Method(GUIDES[m], steps=steps) if m in GUIDES else Method(m) for m in methods}
     sizes = sorted(set(sizes or SIZES))
     with _executor(workers, dask) as executor:
-        try:
-            return sweep(problems, chosen, sizes=sizes, seeds=seeds, executor=executor, folder=out)
-        except (TypeError, ValueError) as error:
-            message = " ".join([*getattr(error, "__notes__", ()), str(error)])
-            raise click.ClickException(message) from error
+        return sweep(problems, chosen, sizes=sizes, seeds=seeds, executor=executor, folder=out)
 
 
 @contextmanager

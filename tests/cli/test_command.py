@@ -92,6 +92,8 @@ def test_bad_arguments_fail_at_once(arguments, message):
 def test_an_error_in_the_users_file_names_its_line(tmp_path):
     (tmp_path / "mine.py").write_text("a = 1\nproblem = a / 0\n")
     assert "mine.py, line 2: ZeroDivisionError" in compare(tmp_path / "mine.py").output
+    (tmp_path / "mine.py").write_text("a = (\n")
+    assert "(mine.py, line 1)" in compare(tmp_path / "mine.py").output
 
 
 def test_ctrl_c_ends_the_command_though_a_thread_is_busy(tmp_path):

@@ -113,6 +113,13 @@ def test_marginals_show_named_sites_or_else_invariant_quantities(two_sites):
     assert [label.split(",")[0] for label in means] == ["mean h"] * 3
 
 
+def test_draws_that_are_mostly_equal_still_have_a_density(linear):
+    draws = linear.draws(100)["w"] * (torch.arange(100) < 10)[:, None]
+    report = compare({"fit": bnn.from_draws(linear.model, {"w": draws})}, sites=["w"])
+    x, density = report.plot("marginals").axes[0].lines[0].get_xydata().T
+    assert np.trapezoid(density, x) == pytest.approx(1, abs=0.05)
+
+
 def test_the_reliability_diagram_by_hand(labels):
     x = torch.tensor([0.25] * 10 + [0.85] * 10)
     y = torch.tensor([1.0] * 4 + [0.0] * 6 + [1.0] * 9 + [0.0])

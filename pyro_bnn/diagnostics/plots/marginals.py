@@ -33,13 +33,15 @@ def marginals(study: Study, table: pd.DataFrame) -> Figure:
             ax.axvline(shown[ax][0], color=shade)
         if spread:
             line = {"color": shade, "width": 1.4}
+            # Silverman's rule gives no width where most draws are equal, as under dropout.
+            bunched = any(np.ptp(np.quantile(each, [0.25, 0.75])) == 0 for each in spread.values())
             draw_with(
                 plot_dist,
                 list(spread),
                 [draws[None] for draws in spread.values()],
                 kind="kde",
                 visuals=_HIDDEN | {"dist": line},
-                stats={"dist": {"bw": "silverman"}},
+                stats={"dist": {"bw": "scott" if bunched else "silverman"}},
             )
     for ax, label in zip(axes, labels, strict=True):
         ax.set(xlabel=literal(label), xlim=_range(found, label), ylim=(0, None), yticks=[])

@@ -42,7 +42,7 @@ def traces(study: Study, table: pd.DataFrame) -> Figure:
         shades = _tints(colour(study, fit), chains)[: fit.posterior.chains]
         draw_with(plot_trace, left, draws, shades, visuals=_VISUALS)
         for trace, ranks, (label, each) in zip(left, right, own.items(), strict=True):
-            trace.set_ylabel(literal(label, 17))
+            trace.set_ylabel(literal(label, 19))
             _ranks(ranks, each, shades)
         title(left[0], fit)
         right[0].set_title("ranks (flat if the chains mix)")
