@@ -39,7 +39,7 @@ def read_new_rows(path: Path, schema: Schema, decimal: str | None) -> NewRows:
         found = _problems(sheet, name, feature, values, np.isnan(parts[-1]).any(1))
         problems[found.index] += "; " + found
         if feature.kind == "number":
-            cells[name] = values
+            cells[name] = values.convert_dtypes()
     problems = problems.str.removeprefix("; ")
     if (problems != "").all():
         raise TableError(f"no row can be predicted; on line {cells.index[0]}, {problems.iloc[0]}")

@@ -1,6 +1,7 @@
 """Write tables and plots, for a comparison and a sweep alike."""
 
 import io
+import re
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 DPI = 144
+_NUMBER = re.compile(r"[-+][\d.,]+([eE][-+]?\d+)?")
 
 
 def write_files(folder: str | PathLike[str], files: Iterable[tuple[str, bytes]]) -> list[Path]:
@@ -41,4 +43,4 @@ def as_png(figure: "Figure") -> bytes:
 def _inert(cell: Any) -> Any:
     if not isinstance(cell, str) or not cell.lstrip().startswith(("=", "+", "-", "@")):
         return cell
-    return cell if cell[1:].replace(".", "", 1).isdigit() and cell[0] == "-" else f"'{cell}"
+    return cell if _NUMBER.fullmatch(cell) else f"'{cell}"

@@ -98,7 +98,9 @@ class Reading:
                 ranking.leaders,
             )
         if self._held_out and reference in self._held_out.behind:
-            words += _say(" But {} predicts the test rows better.", self._held_out.leaders[0])
+            words += _say(
+                " On this one data set, though, {} predicts better.", self._held_out.leaders[0]
+            )
         elif self._held_out and not self._held_out.behind:
             words += [" For prediction alone, the test rows show no difference between the fits."]
         return opening + words

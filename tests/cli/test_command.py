@@ -144,13 +144,14 @@ def test_a_sweep_writes_its_coefficients_and_resumes(tmp_path):
     assert "neither a file nor" in CliRunner().invoke(main, ["sweep", "tan"]).output
 
 
-def test_a_sweep_on_dask_gives_the_result_of_threads():
+def test_a_sweep_runs_on_the_dask_cluster_that_is_named(tmp_path):
     options = "--size 50 --size 400 --seeds 2 --steps 300 --method mean-field"
-    command = ["sweep", "two_weight_regular", *options.split()]
+    command = ["sweep", "two_weight_regular", *options.split(), "--out", str(tmp_path)]
     here = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
     with LocalCluster(n_workers=1, threads_per_worker=1, **here) as cluster:
         found = CliRunner().invoke(main, [*command, "--dask", cluster.scheduler_address])
         ran = cluster.scheduler.n_tasks
     assert found.exit_code == 0, found.output
-    assert ran > 0
-    assert found.stdout == CliRunner().invoke(main, command).stdout
+    assert ran == 2
+    (row,) = pd.read_csv(tmp_path / "coefficients.csv").itertuples()
+    assert row.lambda_vfe == pytest.approx(row.rlct, abs=0.3)

@@ -61,7 +61,7 @@ def numbers(cell, separator):
         (CLEAN.replace(",", " , ").replace("-", "\N{MINUS SIGN}"), ""),
         ("\n,,\n" + CLEAN.replace("\n", ",\n\n"), ""),
         (CLEAN.replace("red", '"red"').rstrip(), ""),
-        (CLEAN.replace(",", ";").replace(".", ","), "'0,5' on line 2 are read as 0.5"),
+        (CLEAN.replace(",", ";").replace(".", ","), "'-0,25' on line 2 are read as -0.25"),
         (CLEAN.replace("-", "(").replace("25", "25)"), "'(0.25)' on line 2 are read as -0.25"),
         (CLEAN.replace("red", "Red.", 1), "'red', 'Red.' count as one"),
         ("Price, by size\n\n" + CLEAN, "the header is line 3"),
