@@ -50,9 +50,11 @@ def test_save_writes_everything_and_leaves_global_state_alone(make_linear, tmp_p
     )
     before = matplotlib.rcParams.copy(), dict(arviz_settings), plt.get_fignums()
     paths = report.save(tmp_path / "new" / "folder")
-    assert [path.name for path in paths] == ["table.csv", "table.txt", *(f"{k}.png" for k in KINDS)]
+    names = [path.name for path in paths]
+    assert names == ["table.csv", "table.txt", *(f"{k}.png" for k in KINDS), "report.html"]
+    assert set(names) <= set(report.file_names())
     assert paths[1].read_text(encoding="utf-8") == f"{report}\n"
-    assert all(plt.imread(path).std() > 0.03 for path in paths[2:])
+    assert all(plt.imread(path).std() > 0.03 for path in paths[2:-1])
     assert dict.items(before[0]) == dict.items(matplotlib.rcParams)
     assert before[1:] == (dict(arviz_settings), plt.get_fignums())
     assert r"_\$\bad\$ 5%" in texts(report.plot("training"))
@@ -109,6 +111,13 @@ def test_marginals_show_named_sites_or_else_invariant_quantities(two_sites):
     scale, *means, _, _ = labels()
     assert scale == "scale"
     assert [label.split(",")[0] for label in means] == ["mean h"] * 3
+
+
+def test_draws_that_are_mostly_equal_still_have_a_density(linear):
+    draws = linear.draws(100)["w"] * (torch.arange(100) < 10)[:, None]
+    report = compare({"fit": bnn.from_draws(linear.model, {"w": draws})}, sites=["w"])
+    x, density = report.plot("marginals").axes[0].lines[0].get_xydata().T
+    assert np.trapezoid(density, x) == pytest.approx(1, abs=0.05)
 
 
 def test_the_reliability_diagram_by_hand(labels):
