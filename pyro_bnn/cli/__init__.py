@@ -96,6 +96,7 @@ def compare(
 @click.argument("path", metavar="TABLE", type=EXISTING_FILE)
 @click.option("--out", type=NEW_FILE, required=True, help="The file to save the fit in.")
 @click.option("--method", type=click.Choice(METHODS), help="By default the recommended one.")
+@click.option("--checkpoint", type=NEW_FILE, help="A file from which the same command resumes.")
 @options.table
 @options.hidden
 @options.draws
@@ -105,6 +106,7 @@ def fit(
     path: Path,
     out: Path,
     method: str | None,
+    checkpoint: Path | None,
     hidden: int | None,
     draws: int | None,
     seed: int,
@@ -119,7 +121,7 @@ def fit(
 
     from .fitted import fit_and_save
 
-    fit_and_save(table, out, method, hidden or HIDDEN, draws, seed)
+    fit_and_save(table, out, method, hidden or HIDDEN, draws, seed, checkpoint)
     tell(f"Wrote {out}")
 
 
@@ -174,7 +176,7 @@ def predict(
 @click.option(
     "--method",
     "methods",
-    type=click.Choice([*METHODS, "annealing"]),
+    type=click.Choice([*(m for m in METHODS if m != "laplace"), "annealing"]),
     multiple=True,
     default=("mean-field", "gaussian-flow", "gamma-flow"),
     show_default=True,

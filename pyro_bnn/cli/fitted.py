@@ -1,6 +1,5 @@
 """The file that `fit` writes and `predict` reads: a posterior, and how to read a table for it."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +17,24 @@ from .table import Table
 
 KEY = "table"
 VERSION = 1
-"""Raise it when the schema or the network changes, so that no release misreads a file."""
+"""Raise it when the schema or the network changes, and go on reading the older files."""
 
 
 def fit_and_save(
-    table: Table, out: Path, method: str | None, hidden: int, draws: int | None, seed: int
+    table: Table,
+    out: Path,
+    method: str | None,
+    hidden: int,
+    draws: int | None,
+    seed: int,
+    checkpoint: Path | None,
 ) -> None:
     job = table_job(table, hidden, seed, hold_out=False)
     tell(*job.notes)
-    method = method or "mean-field"
+    plan = Plan.of(job)
+    method = method or plan.recommended
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*NOT CONVERGED")  # The verdict is printed.
-            posterior = Plan.of(job).fit(method, draws, seed)
+        posterior = plan.fit(method, draws, seed, checkpoint)
     except (FitError, ValueError) as error:
         raise click.ClickException(f"{method} failed: {error}") from error
     facts = posterior.diagnostics
@@ -53,7 +57,7 @@ def load_fit(path: Path) -> tuple[Posterior, Schema]:
         schema = Schema.from_json(saved["schema"])
         rows = Table(np.array(saved["x"]), np.array(saved["y"]), schema, [])
         job = table_job(rows, saved["hidden"], saved["seed"], hold_out=False)
-        posterior = load(path, job.point_model if saved["method"] == "dropout" else job.model)
+        posterior = load(path, job.model_for(saved["method"]))
     except (KeyError, TypeError) as error:
         raise click.ClickException(f"{path} is damaged: {error!r}") from error
     if posterior.diagnostics.converged is False:
@@ -67,8 +71,8 @@ def _table_part(path: Path) -> dict[str, Any]:
         raise ValueError(
             f"{path} was not saved by `pyro-bnn fit`; load it in Python with its model"
         )
-    if extra[KEY]["version"] != VERSION:
-        raise ValueError(f"{path} was saved by another release of pyro-bnn; fit the table again")
+    if extra[KEY]["version"] > VERSION:
+        raise ValueError(f"{path} was saved by a later release: upgrade pyro-bnn")
     return extra[KEY]
 
 

@@ -28,9 +28,12 @@ class Job:
     input_names: list[str] | None = None
     target_name: str | None = None
     point_model: Callable[..., Any] | None = None
-    """Under a fixed prior, for methods whose point weights would collapse a learned one."""
+    """For methods that keep a single value of each weight."""
     notes: list[str] = field(default_factory=list)
     """What the user should know about it. A report lists them."""
+
+    def model_for(self, method: str) -> Callable[..., Any]:
+        return (self.point_model if method in ("dropout", "laplace") else None) or self.model
 
 
 def load_problem(source: str, seed: int) -> Problem:
@@ -77,6 +80,6 @@ def table_job(table: Table, hidden: int, seed: int, *, hold_out: bool) -> Job:
         (x[test], y[test]),
         input_names=schema.input_names,
         target_name=schema.target,
-        point_model=table_model(*fitted, classes, hidden, seed, fixed_prior=True),
+        point_model=table_model(*fitted, classes, hidden, seed, point=True),
         notes=[*table.notes, summary],
     )

@@ -1,26 +1,38 @@
-"""The methods that the command compares, at settings that suit the model's size."""
+"""The methods that the command fits, at settings that suit the model's size."""
 
+import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import click
-from pyro.infer.autoguide import AutoLowRankMultivariateNormal, AutoMultivariateNormal
+from pyro.infer.autoguide import (
+    AutoDelta,
+    AutoLowRankMultivariateNormal,
+    AutoMultivariateNormal,
+    init_to_value,
+)
 
 from ..diagnostics.comparison import Comparison, compare
-from ..guides import Collapsed, Dropout, Flow, Implicit, MeanField, Tilted
+from ..guides import Collapsed, Dropout, Flow, Implicit, MeanField, PerUnit, Tilted
 from ..guides.output_layer import find_output_layer
+from ..inference.laplace import laplace
 from ..inference.nuts import nuts
 from ..inference.svi import FitError, svi
 from ..model.dataset import load_dataset
+from ..model.description import Description
 from ..model.parameters import Parameters
 from ..posterior.base import Posterior
 from .jobs import Job
+from .process import tell
 
-GUIDES = {
+GUIDES: dict[str, Callable[..., Any]] = {
     "mean-field": MeanField,
+    "per-unit": PerUnit,
     "full-covariance": AutoMultivariateNormal,
     "low-rank": lambda model: AutoLowRankMultivariateNormal(model, rank=10, init_scale=0.02),
     "gaussian-flow": partial(Flow, base="gaussian"),
@@ -30,58 +42,103 @@ GUIDES = {
     "implicit": Implicit,
     "dropout": partial(Dropout, p=0.05),
 }
+TABLE_DROPOUT = {"output.weight": 0.01}
 MAX_FULL_COVARIANCE = 200
-"""Latent values beyond which a low-rank covariance takes the full one's place."""
+"""Latent values beyond which a covariance for each unit takes the full one's place."""
 MAX_FULL_BATCH = 2000
 BATCH_SIZE = 256
+MAX_COLLAPSED_ROWS = 50_000
 # A gradient's work, in rows times latent values.
 LIGHT_WORK = 1e5
+MEDIUM_WORK = 1e6
 MAX_NUTS_WORK = 6e6
 
 
 @dataclass(frozen=True)
 class Plan:
     job: Job
-    size: int
-    rows: int
-    separable: bool
+    description: Description
     collapsible: bool
 
     @classmethod
     def of(cls, job: Job) -> "Plan":
         dataset, parameters = load_dataset(job.model, *job.train, Parameters(), 0)
-        description, collapsible = dataset.description, False
+        collapsible = False
         with suppress(ValueError), parameters.running(0):
-            collapsible = bool(find_output_layer(description))
-        separable = description.obstacle is None
-        return cls(job, description.size, description.rows.count, separable, collapsible)
+            collapsible = bool(find_output_layer(dataset.description))
+        return cls(job, dataset.description, collapsible)
 
     @property
     def work(self) -> int:
-        return self.size * self.rows
+        return self.description.size * self.description.rows.count
+
+    @property
+    def recommended(self) -> str:
+        few = self.description.rows.count <= MAX_COLLAPSED_ROWS
+        return "collapsed" if self.collapsible and few else "per-unit"
 
     def default_methods(self) -> list[str]:
-        correlated = "full-covariance" if self.size <= MAX_FULL_COVARIANCE else "low-rank"
-        guides = ["mean-field", correlated]
-        if self.work <= LIGHT_WORK:
-            guides += ["gaussian-flow", "gamma-flow"]
+        small = self.description.size <= MAX_FULL_COVARIANCE
+        methods = ["mean-field", "full-covariance" if small else "per-unit"]
+        if self.job.point_model is not None:
+            methods.append("laplace")
+        elif self.work <= LIGHT_WORK:
+            methods += ["gaussian-flow", "gamma-flow"]
+        if self.recommended == "collapsed":
+            methods.append("collapsed")
         if self.work <= MAX_NUTS_WORK:
-            return [*guides, *["collapsed"] * self.collapsible, "nuts"]
-        click.echo("NUTS would take long on this many rows; --method nuts runs it", err=True)
-        return guides
+            return [*methods, "nuts"]
+        self.note("NUTS would take long on this many rows; --method nuts runs it")
+        return methods
 
-    def fit(self, method: str, draws: int | None, seed: int) -> Posterior:
-        model, (x, y) = self.job.model, self.job.train
-        if method == "dropout":
-            model = self.job.point_model or model
-        if method != "nuts":
-            in_batches = self.separable and self.rows > MAX_FULL_BATCH and method != "collapsed"
-            batch_size = BATCH_SIZE if in_batches else None
-            return svi(model, GUIDES[method](model), x, y, batch_size=batch_size, seed=seed)
-        light = self.work <= LIGHT_WORK
-        draws = draws or (1000 if light else 400)
-        depth = 10 if light else 9
-        return nuts(model, x, y, warmup=draws, draws=draws, max_tree_depth=depth, seed=seed)
+    def note(self, line: str) -> None:
+        self.job.notes.append(line)
+        tell(line)
+
+    def fit(
+        self, method: str, draws: int | None, seed: int, checkpoint: Path | None = None
+    ) -> Posterior:
+        """It does not warn of a fit that has not converged: the caller prints the verdict."""
+        model, options = self.job.model_for(method), {"seed": seed, "checkpoint": checkpoint}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*NOT CONVERGED")
+            if method == "nuts":
+                return nuts(model, *self.job.train, **self._nuts_settings(draws), **options)
+            if method == "laplace":
+                return self._laplace(model, options)
+            guide = GUIDES[method](model)
+            if method == "dropout" and self.job.point_model is not None:
+                guide = Dropout(model, p=TABLE_DROPOUT)
+            return self._svi(model, guide, options)
+
+    def _svi(self, model: Any, guide: Any, options: dict[str, Any]) -> Posterior:
+        many = self.description.obstacle is None and self.description.rows.count > MAX_FULL_BATCH
+        batch_size = BATCH_SIZE if many and not isinstance(guide, Collapsed) else None
+        return svi(model, guide, *self.job.train, batch_size=batch_size, **options)
+
+    def _laplace(self, model: Any, options: dict[str, Any]) -> Posterior:
+        """Around the posterior's mode, which is found first."""
+        started = time.perf_counter()
+        sites = load_dataset(model, *self.job.train, Parameters(), 0)[0].description.latents
+        start = init_to_value(values={name: site.start for name, site in sites.items()})
+        trained = self._svi(model, AutoDelta(model, init_loc_fn=start), options | {"steps": 3000})
+        at = {n: v[0] for n, v in trained.sample(1, seed=0).items() if n != "noise_scale"}
+        fit = laplace(model, *self.job.train, at={n: at[n] for n in sites if n in at})
+        fit._diagnostics = replace(fit.diagnostics, seconds=time.perf_counter() - started)
+        return fit
+
+    def _nuts_settings(self, draws: int | None) -> dict[str, Any]:
+        if self.description.size <= MAX_FULL_COVARIANCE and self.work <= LIGHT_WORK:
+            return {"warmup": draws or 1000, "draws": draws or 1000}
+        # No chain crosses a larger network's posterior in time, so several short ones cover more.
+        draws = draws or (150 if self.work <= MEDIUM_WORK else 100)
+        return {
+            "chains": 8 if self.work <= MEDIUM_WORK else 4,
+            "warmup": draws,
+            "draws": draws,
+            "max_tree_depth": 8,
+            "dtype": next(iter(self.description.latents.values())).typical.dtype,
+        }
 
 
 def run_comparison(
@@ -100,13 +157,11 @@ def run_comparison(
     posteriors = {}
     for method in dict.fromkeys(methods or plan.default_methods()):
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*NOT CONVERGED")  # The verdict is printed.
-                posteriors[method] = plan.fit(method, draws, seed)
+            posteriors[method] = plan.fit(method, draws, seed)
         except (FitError, ValueError) as error:
-            click.echo(f"{method} failed: {error}", err=True)
+            plan.note(f"{method} failed: {error}")
             continue
-        click.echo(f"fitted {method} in {posteriors[method].diagnostics.seconds:.1f} s", err=True)
+        tell(f"fitted {method} in {posteriors[method].diagnostics.seconds:.1f} s")
     if not posteriors:
         raise click.ClickException("no method could be fitted")
     return compare(

@@ -1,5 +1,6 @@
 """The model that the command fits to a table."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -17,46 +18,57 @@ MIN_NOISE = 1e-3
 
 
 class TableNetwork(nn.Module):
-    """One hidden layer on standardised columns. It gives logits, or a mean and its log noise."""
+    """One hidden layer on standardised columns. It takes and gives the table's own units.
+
+    So every density, error and plot is in those units too, with nothing to convert afterwards.
+    """
 
     x_mean: Tensor
     x_scale: Tensor
+    y_units: Tensor
 
-    def __init__(self, x: np.ndarray, hidden: int, classes: int | None) -> None:
+    def __init__(
+        self, x: np.ndarray, hidden: int, outputs: int, y_units: tuple[float, float]
+    ) -> None:
         super().__init__()
         self.register_buffer("x_mean", torch.tensor(x.mean(0)))
         self.register_buffer("x_scale", torch.tensor(_spread(x)))
-        self.hidden, self.output = nn.Linear(x.shape[1], hidden), nn.Linear(hidden, classes or 1)
-        # Units that start as near-linear copies of one another are mostly switched off by a guide.
-        nn.init.normal_(self.hidden.weight, std=START_GAIN / x.shape[1] ** 0.5)
-        nn.init.normal_(self.hidden.bias, std=START_GAIN)
-        # A layer of its own, so that the mean's layer can be integrated out.
-        self.noise = None if classes else nn.Linear(hidden, 1)
-        if self.noise is not None:
-            self.noise.weight.data /= 10
-            nn.init.constant_(self.noise.bias, -1.0)
+        self.register_buffer("y_units", torch.tensor(y_units, dtype=torch.float64))
+        self.hidden, self.output = nn.Linear(x.shape[1], hidden), nn.Linear(hidden, outputs)
+
+    def features(self, x: Tensor) -> Tensor:
+        return self.hidden((x - self.x_mean) / self.x_scale).tanh()
+
+    def mean(self, features: Tensor) -> Tensor:
+        return self.output(features) * self.y_units[1] + self.y_units[0]
 
     def forward(self, x: Tensor) -> Tensor:
-        features = self.hidden((x - self.x_mean) / self.x_scale).tanh()
-        if self.noise is None:
-            return self.output(features)
-        return torch.cat([self.output(features), self.noise(features)], -1)
+        return self.mean(self.features(x))
 
 
-class InOwnUnits(likelihoods.Likelihood):
-    """Normal noise, from a standardised mean and log noise.
+class VaryingNoise(TableNetwork):
+    """It gives a mean and its noise. The two layers are apart, so that `Collapsed` applies."""
 
-    So every density, error and plot is in the table's units, with nothing to convert afterwards.
-    """
+    def __init__(self, x: np.ndarray, hidden: int, y_units: tuple[float, float]) -> None:
+        super().__init__(x, hidden, 1, y_units)
+        self.noise = nn.Linear(hidden, 1)
+        self.noise.weight.data /= 10
+        nn.init.constant_(self.noise.bias, -1.0)
+        # A guide switches off most of the units that start as near-linear copies of one another.
+        nn.init.normal_(self.hidden.weight, std=START_GAIN / x.shape[1] ** 0.5)
+        nn.init.normal_(self.hidden.bias, std=START_GAIN)
 
-    def __init__(self, mean: float, scale: float) -> None:
-        super().__init__()
-        self.mean, self.scale = mean, scale
+    def forward(self, x: Tensor) -> Tensor:
+        features = self.features(x)
+        noise = (self.noise(features).exp() + MIN_NOISE) * self.y_units[1]
+        return torch.cat([self.mean(features), noise], -1)
+
+
+class GivenNoise(likelihoods.Likelihood):
+    """Normal noise, from a mean and a standard deviation."""
 
     def distribution(self, output: Tensor) -> Any:
-        mean, log_noise = output.chunk(2, -1)
-        noise = log_noise.exp() + MIN_NOISE
-        return dist.Normal(mean * self.scale + self.mean, noise * self.scale)
+        return dist.Normal(*output.chunk(2, -1))
 
 
 def table_model(
@@ -66,19 +78,25 @@ def table_model(
     hidden: int,
     seed: int,
     *,
-    fixed_prior: bool = False,
+    point: bool = False,
 ) -> BNN:
-    """`fixed_prior` is for methods whose point weights would collapse a learned one."""
+    """Of the rows, it reads only each column's mean and standard deviation.
+
+    With `point` it has a fixed prior and one noise level, for methods that keep a single value of
+    each weight. Those would shrink a learned prior, and a noise for each row, to nothing.
+    """
+    prior: Any = priors.Normal(1.0) if point else priors.Hierarchical()
+    units = (0.0, 1.0) if classes else (float(y.mean()), float(_spread(y)))
+    dtype = _precision(x if classes else np.column_stack([x, y]))
     with seeded(seed):
-        net = TableNetwork(x, hidden, classes)
-    prior = {"*": priors.Normal(1.0) if fixed_prior else priors.Hierarchical()}
-    if classes:
-        return BNN(net.to(_precision(x)), likelihoods.Categorical(), prior=prior)
-    # The noise varies from row to row only as far as the data ask.
-    varying = priors.Normal() if fixed_prior else priors.Hierarchical(scale=dist.LogNormal(0, 1))
-    prior |= {"noise.weight": varying, "noise.bias": priors.Normal(2.0, loc=-1.0)}
-    likelihood = InOwnUnits(float(y.mean()), float(_spread(y)))
-    return BNN(net.to(_precision(np.column_stack([x, y]))), likelihood, prior=prior)
+        if classes or point:
+            net = TableNetwork(x, hidden, classes or 1, units).to(dtype)
+            noise = dist.LogNormal(math.log(units[1]) - 1, 2.0)
+            likelihood = likelihoods.Categorical() if classes else likelihoods.Gaussian(noise)
+            return BNN(net, likelihood, prior=prior)
+        # The weights of the noise have a latent scale, so it varies only as far as the data ask.
+        prior = {"*": prior, "noise.bias": priors.Normal(2.0, loc=-1.0)}
+        return BNN(VaryingNoise(x, hidden, units).to(dtype), GivenNoise(), prior=prior)
 
 
 def _spread(columns: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ import click
 
 METHODS = (
     "mean-field",
+    "per-unit",
     "full-covariance",
     "low-rank",
     "gaussian-flow",
@@ -16,6 +17,7 @@ METHODS = (
     "tilted",
     "implicit",
     "dropout",
+    "laplace",
     "nuts",
 )
 HIDDEN = 50

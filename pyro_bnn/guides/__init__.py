@@ -7,6 +7,7 @@ from .flow import Flow
 from .full_covariance import FullCovariance
 from .implicit import Implicit
 from .mean_field import MeanField
+from .per_unit import PerUnit
 from .tilted import Tilted
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "Guide",
     "Implicit",
     "MeanField",
+    "PerUnit",
     "Tilted",
 ]

@@ -30,6 +30,8 @@ class Guide(nn.Module, ABC):
     """How many draws a step `svi` takes by default."""
     patience = 0
     """The fewest steps that a compiled fit searches, for a family whose loss pauses on plateaus."""
+    haste = 1.0
+    """How much sooner a search must earn its steps, for a family whose late gains help no one."""
     tempering = 0
     """The steps over which a new fit brings the likelihood in, so that it follows several modes."""
     needs_all_rows = False

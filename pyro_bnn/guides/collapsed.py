@@ -14,10 +14,10 @@ from ..model.description import Description
 from ..model.snapshot import snapshot
 from .base import Guide
 from .full_covariance import FullCovariance
-from .mean_field import MeanField
 from .output_layer import find_output_layer, solve
+from .per_unit import PerUnit
 
-MAX_FULL_COVARIANCE = 1000
+MAX_FULL_COVARIANCE = 200
 
 
 class Collapsed(Guide):
@@ -34,7 +34,7 @@ class Collapsed(Guide):
     Args:
         model: The model to fit.
         inner: The guide for the other sites: one of ours, or a function from a model to any guide.
-            By default `FullCovariance` for up to 1,000 values, and `MeanField` beyond.
+            By default `FullCovariance` for up to 200 values, and `PerUnit` beyond.
     """
 
     needs_all_rows = True
@@ -59,13 +59,14 @@ class Collapsed(Guide):
         rest = replace(description, model=model, sites=sites)
         (inner,) = self._make_inner
         if inner is None:
-            inner = FullCovariance if rest.size <= MAX_FULL_COVARIANCE else MeanField
+            inner = FullCovariance if rest.size <= MAX_FULL_COVARIANCE else PerUnit
         self.inner: Any = None
         if rest.latents:
             self.inner = snapshot(inner)[0] if isinstance(inner, Guide) else inner(model)
         if isinstance(self.inner, Guide):
             self.inner.prepare(rest)
-            self.trains_on_bound = self.inner.trains_on_bound
+            for name in ("patience", "haste", "tempering", "scoring_work", "trains_on_bound"):
+                setattr(self, name, getattr(self.inner, name))
             if not isinstance(self.inner, FullCovariance):  # Its noise is small enough with one.
                 self.particles = self.inner.particles
 

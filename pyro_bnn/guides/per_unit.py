@@ -28,6 +28,7 @@ class PerUnit(Factorised):
     """
 
     start_narrowing = 7
+    haste = 6.0  # It goes on switching off spare units, long after its predictions have settled.
 
     def setup(self, description: Description) -> None:
         super().setup(description)

@@ -43,7 +43,7 @@ def judge(
     if divergences > MAX_DIVERGENT * total:
         problems.append(f"{divergences} of {total} draws diverged (raise target_accept)")
     rounding = float(stats["lp"].abs().median()) * torch.finfo(precision).eps
-    if precision != torch.float64 and (problems or rounding > 0.02):
+    if precision != torch.float64 and rounding > (0.005 if problems else 0.02):
         problems.append(f"{precision} rounds the log density by {rounding:.1g}; use float64")
     return replace(
         posterior.diagnostics,

@@ -9,16 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Cauchy, Laplace, Normal, StudentT
 
-from ..distributions.tools import is_real, typical_value, unwrap
-from ..guides.layers import find_layers
 from ..model.data import Data
 from ..model.dataset import Dataset, load_dataset
-from ..model.description import BLOCK_ELEMENTS, Description
-from ..model.faults import explain_failure
+from ..model.description import BLOCK_ELEMENTS
 from ..model.parameters import Parameters
-from ..model.sites import Sites
 from ..model.snapshot import snapshot
 from ..objectives.log_joint import LogJoint
 from ..posterior.base import Posterior
@@ -30,9 +25,6 @@ from ..runtime import derive_seed, require_count, resolve_seed
 from ..storage import PathLike
 from .checkpoint import Checkpoint, Interrupted
 from .identity import identify
-
-_START_ATTEMPTS = 20
-_LOCATION_SCALE = (Cauchy, Laplace, Normal, StudentT)
 
 
 def nuts(
@@ -46,7 +38,7 @@ def nuts(
     target_accept: float = 0.8,
     max_tree_depth: int = 10,
     dense_mass: bool = False,
-    init: Posterior | Mapping[str, Any] | None = None,
+    init: Posterior | Mapping[str, Any] | str | None = None,
     sites: Sequence[str] = (),
     centred: bool = False,
     dtype: torch.dtype = torch.float64,
@@ -66,8 +58,9 @@ def nuts(
         y: The targets.
         warmup: Steps of adaptation in each chain.
         draws: Draws kept from each chain.
-        init: A posterior to draw each chain's start from, or values by site. By default each
-            chain starts at its own point near the middle of the prior.
+        init: A posterior to draw each chain's start from, or values by site. With `"svi"` each
+            chain starts from a short variational fit of its own, and with `"prior"` near the middle
+            of the prior. The default is `"svi"` for a network of over 200 latent values.
         sites: Further sites that must converge.
         centred: Whether to move a network's weights as they are written. By default, those whose
             prior has a latent scale move in units of that scale. The posterior is the same.
@@ -81,6 +74,7 @@ def nuts(
     from .convergence import judge
     from .kernel import Settings
     from .potential import make_potential
+    from .starts import LARGE, network_sites, short_fits, start
 
     started = time.perf_counter()
     file = None if checkpoint is None else Checkpoint(checkpoint, "nuts")
@@ -90,6 +84,8 @@ def nuts(
         raise ValueError(f"target_accept must lie between 0 and 1, not {target_accept!r}")
     if dtype not in (torch.float32, torch.float64):
         raise ValueError(f"dtype must be torch.float64 or torch.float32, not {dtype!r}")
+    if isinstance(init, str) and init not in ("svi", "prior"):
+        raise ValueError(f"init must be 'svi', 'prior', a posterior or a dict, not {init!r}")
     settings = Settings(
         require_count("warmup", warmup, minimum=0),
         require_count("draws", draws),
@@ -105,13 +101,20 @@ def nuts(
     saved = None
     if file is not None:
         options = settings._asdict() | {"dtype": str(dtype), "chains": chains, "centred": centred}
-        saved = file.claim(seed, options | identify(dataset, parameters, init))
+        named = {"init": init} if isinstance(init, str) else {}
+        identity = identify(dataset, parameters, None if named else init)
+        saved = file.claim(seed, options | identity | named)
     with parameters.running(0):
-        non_centred = frozenset() if centred else _with_latent_scale(dataset.description)
+        network = network_sites(dataset.description)
+    non_centred = frozenset(name for name, latent in network.items() if latent and not centred)
     joint, data = LogJoint(dataset.description, non_centred), dataset.in_memory()
+    origins = [None if isinstance(init, str) else init] * chains
+    wanted = init == "svi" or (init is None and network and dataset.description.size > LARGE)
+    if wanted and saved is None:
+        origins = [*short_fits(dataset, x, y, chains, derive_seed(seed, 3))]
     starts = [
-        _start(joint, data, dataset, parameters, init, derive_seed(seed, 1, chain))
-        for chain in range(chains)
+        start(joint, data, dataset, parameters, origin, derive_seed(seed, 1, chain))
+        for chain, origin in enumerate(origins)
     ]
     potential = make_potential(joint, data, parameters, starts[0], settings)
     if potential.reason is not None:
@@ -158,22 +161,6 @@ def nuts(
     return result
 
 
-def _with_latent_scale(description: Description) -> frozenset[str]:
-    """The weights and biases of a network whose prior scale is latent.
-
-    The data leave most of a network's directions to the prior, where weights and scale form a
-    funnel. They pin a single layer's, which is better sampled as it is.
-    """
-    real = [name for name, site in description.latents.items() if is_real(site.support)]
-    layers, sites = find_layers(description, real)
-    priors = {n: unwrap(sites[n]["fn"])[0] for layer in layers.values() for n in layer.sites}
-    return frozenset(
-        name
-        for name, prior in priors.items()
-        if len(layers) > 1 and isinstance(prior, _LOCATION_SCALE) and prior.scale.requires_grad
-    )
-
-
 def _require_samplable(dataset: Dataset, parameters: Parameters, sites: Sequence[str]) -> None:
     description = dataset.description
     if parameters.values:
@@ -185,37 +172,6 @@ def _require_samplable(dataset: Dataset, parameters: Parameters, sites: Sequence
     description.require_continuous("NUTS")
     description.require_densities()
     description.require_sites(sites)
-
-
-def _start(
-    joint: LogJoint, data: Data, dataset: Dataset, parameters: Parameters, init: Any, seed: int
-) -> Tensor:
-    """A point of finite density."""
-    description = dataset.description
-    if isinstance(init, Posterior):
-        drawn = description.conform(init.sample(1, seed=seed))
-        given = {name: value[0] for name, value in drawn.items()}
-    else:
-        description.require_sites(init or ())
-        given = {
-            name: torch.as_tensor(value).detach().to(like).expand_as(like)
-            for name, value in (init or {}).items()
-            for like in [description.sites[name].typical]
-        }
-
-    def choose(msg: dict[str, Any]) -> Tensor | None:
-        return given[msg["name"]] if msg["name"] in given else typical_value(msg["fn"])
-
-    for attempt in range(_START_ATTEMPTS):
-        with parameters.running(derive_seed(seed, attempt)), torch.no_grad():
-            with Sites(choose) as sites:
-                description.sample.call(description.model)
-            values = {name: sites.messages[name]["value"] for name in description.latents}
-            flat = joint.flatten(values, description.sample)
-            if joint.potential(flat, data).isfinite():
-                return flat
-    cause = explain_failure(dataset, parameters, values) or "a start lies outside its support"
-    raise ValueError(f"NUTS found no start of finite density: {cause}")
 
 
 def _constrain(joint: LogJoint, data: Data, parameters: Parameters, flat: Tensor) -> Tensors:
