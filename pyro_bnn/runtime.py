@@ -113,7 +113,7 @@ def uninterrupted() -> Iterator[None]:
 
 @contextmanager
 def stopped_by(event: threading.Event) -> Iterator[None]:
-    """Once `event` is set, each `Pacer` made in this block raises `CancelledError`."""
+    """Once `event` is set, the work of this block raises `CancelledError` at its next pause."""
     token = _STOP.set(event)
     try:
         yield
@@ -121,16 +121,27 @@ def stopped_by(event: threading.Event) -> Iterator[None]:
         _STOP.reset(token)
 
 
+def require_not_stopped() -> None:
+    _require_unset(_STOP.get())
+
+
+def _require_unset(event: threading.Event | None) -> None:
+    if event is not None and event.is_set():
+        raise CancelledError
+
+
 class Pacer:
-    """Sizes calls into compiled code, which cannot be interrupted, to a fraction of a second."""
+    """Sizes calls into compiled code, which cannot be interrupted, to a fraction of a second.
+
+    On any thread, it obeys the `stopped_by` in which it was made.
+    """
 
     def __init__(self) -> None:
         self.size = 1
         self._stop = _STOP.get()
 
     def __enter__(self) -> None:
-        if self._stop is not None and self._stop.is_set():
-            raise CancelledError
+        _require_unset(self._stop)
         self._started = time.perf_counter()
 
     def __exit__(self, *exception: object) -> None:

@@ -1,7 +1,7 @@
 """Devices, arrays and compiler settings of JAX, with its global state left as it was."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -65,14 +65,47 @@ def jax_dtype(dtype: torch.dtype, floats: torch.dtype | None = None) -> np.dtype
     return jnp.dtype(str(dtype).removeprefix("torch."))
 
 
+def share(tensor: Tensor) -> Array:
+    """The tensor's own memory where that can be, so neither side may write to it."""
+    return jax.dlpack.from_dlpack(tensor.detach().contiguous())
+
+
 def to_jax(tensor: Tensor) -> Array:
     """A copy on the same device, which compiled code may overwrite."""
-    return jnp.array(jax.dlpack.from_dlpack(tensor.detach().contiguous()), copy=True)
+    return jnp.array(share(tensor), copy=True)
 
 
 def to_torch(array: Array) -> Tensor:
     """A copy on the same device."""
     return torch.from_dlpack(array).clone()
+
+
+def plain_array(array: Array) -> Array:
+    """The array itself, or the bits of a random key."""
+    return jax.random.key_data(array) if _is_key(array) else array
+
+
+def tree_to_torch(tree: Any) -> list[Tensor]:
+    """A copy of each array in a state of JAX's, such as an optimiser's."""
+    return [to_torch(plain_array(leaf)) for leaf in jax.tree.leaves(tree)]
+
+
+def tree_from_torch(tensors: Sequence[Tensor], like: Any, device: torch.device) -> Any:
+    """The inverse of `tree_to_torch`, given a state of the same structure."""
+
+    def convert(tensor: Tensor, old: Array) -> Array:
+        array = to_jax(tensor.to(device))
+        if _is_key(old):
+            return jax.random.wrap_key_data(array, impl=jax.random.key_impl(old))
+        return array
+
+    leaves, structure = jax.tree.flatten(like)
+    with on_device(device):
+        return structure.unflatten([convert(*pair) for pair in zip(tensors, leaves, strict=True)])
+
+
+def _is_key(array: Array) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 @cache

@@ -82,8 +82,8 @@ class Checkpoint:
         """At once, so that a state that cannot be saved fails early; then every few seconds."""
         return time.monotonic() >= self._next_write
 
-    def write(self, state: Any) -> bool:
-        """Whether it was written. After the first write, a full disk warns and ends no run."""
+    def write(self, state: Any) -> None:
+        """After the first write, a full disk warns and ends no run."""
         started = time.monotonic()
         tensors: dict[str, Tensor] = {}
         content = {"identity": self._identity, "state": _pack(state, tensors, "state")}
@@ -97,10 +97,9 @@ class Checkpoint:
             message = f"the checkpoint {self.path} is out of date, as it cannot be written: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             self._next_write = time.monotonic() + _WORK_PER_WRITE * SECONDS_BETWEEN_WRITES
-            return False
+            return
         now = time.monotonic()
         self._next_write = now + max(SECONDS_BETWEEN_WRITES, _WORK_PER_WRITE * (now - started))
-        return True
 
     def _owner(self) -> Any:
         if not self.path.exists():

@@ -11,31 +11,50 @@ import numpy as np
 import optax
 import torch
 from jax import Array
+from jax.typing import ArrayLike
 from torch import Tensor
 
 from ..compile import CompileError
-from ..compile.backend import CPU_QUICK_HINTS, jax_device, jit, on_device, to_jax, to_torch
+from ..compile.backend import (
+    CPU_QUICK_HINTS,
+    jax_device,
+    jit,
+    on_device,
+    to_jax,
+    to_torch,
+    tree_from_torch,
+    tree_to_torch,
+)
+from ..compile.frozen import FrozenOptimizer
 from ..compile.function import CACHE_SIZE, Compiled
 from ..compile.graph import Graph
 from ..compile.keys import random_key
 from ..compile.translate import evaluate
-from ..model.data import Data
 from ..objectives.compiling import compile_checked, nudged
-from .batches import Loaded, Shuffled
+from .feeds import make_feed
 from .training import BETAS, Training
 
 _ADAM = optax.scale_by_adam(*BETAS)
-_MAX_STEPS_A_CALL = 1024
 _MAX_SHAPES = 3
 # Compile time grows with the operators, and a long unrolled recurrence has very many.
 _MAX_OPERATORS = 20_000
 
 
-class _Call(NamedTuple):
-    engine: "CompiledEngine"
-    program: Compiled
-    steps: int
-    arguments: tuple[Any, ...]
+class _Plan(NamedTuple):
+    """Some steps, on the device. Each call of the loop takes `count` of them."""
+
+    start: ArrayLike
+    count: ArrayLike
+    factors: ArrayLike
+    """For each step, what multiplies the update and the likelihood."""
+    rows: ArrayLike
+
+
+class _Tape(NamedTuple):
+    """How many of a plan's steps are done, and the terms of each."""
+
+    done: ArrayLike
+    history: ArrayLike
 
 
 class CompiledEngine:
@@ -44,116 +63,112 @@ class CompiledEngine:
     Unless it is `alone`, it leaves its loop to be compiled by `advance_together`.
     """
 
-    name = "compiled"
-
-    def __init__(self, training: Training, *, only_if_faster: bool, alone: bool) -> None:
+    def __init__(
+        self,
+        training: Training,
+        values: dict[str, Tensor],
+        state: Any,
+        *,
+        only_if_faster: bool,
+        alone: bool,
+    ) -> None:
         self.training, self.only_if_faster, self.alone = training, only_if_faster, alone
-        values = training.parameters.values
         self.device = next(iter(values.values())).device
-        self.optimizer = _ADAM if training.optimizer is None else training.optimizer
         self.programs: dict[str, Compiled] = {}
-        batches = training.batches
-        description, data = batches.dataset.description, batches.dataset.data
-        self.axes: tuple[int, ...] = ()
-        self.inputs: list[str] = []
-        self.capacity, self.width = _MAX_STEPS_A_CALL, 0
-        if isinstance(batches, Shuffled):
-            self.inputs = list(description.rows.input_axes)
-            self.axes = tuple(description.rows.input_axes.values())
-            self.capacity, self.width = min(self.capacity, 2**17 // batches.size + 1), batches.size
+        self.kinds: list[str] = [] if state is None else state["kinds"]
         with on_device(self.device):
+            self.feed = make_feed(training)
+            self.optimizer: Any = _ADAM
+            if training.optimizer is not None:
+                self.optimizer = FrozenOptimizer(training.optimizer, list(values.values()))
             arrays = [to_jax(value) for value in values.values()]
-            # The loop returns arrays that are tied to their device, and is compiled for that kind.
             moments = _initial_state(self.optimizer)(arrays)
-            self.state = jax.device_put((arrays, moments), jax_device(self.device))
-            self.data = [to_jax(data.tensors[name].to(self.device)) for name in self.inputs]
+            if state is not None:
+                moments = tree_from_torch(state["moments"], moments, self.device)
+            # The loop returns arrays that are tied to their device, and is compiled for that kind.
+            self.carry = jax.device_put((arrays, moments), jax_device(self.device))
             self.key = random_key(training.seed)
-        if isinstance(batches, Loaded):
-            self.inputs, self.capacity = list(data.tensors), 1
-            self._program_for(data)
-        elif isinstance(batches, Shuffled):
-            rows = np.random.default_rng(0).integers(description.rows.count, size=(2, batches.size))
-            self.programs[""] = self._compile(batches.take(rows[0]), batches.take(rows[1]))
-        else:
-            self.programs[""] = self._compile(data, data)
+            self._program()
 
     @property
     def kind(self) -> Any:
         """Engines of one kind can `advance_together`."""
-        return self._loop_key(self.programs[""]) if "" in self.programs else self
+        return self._loop_key(self._program()) if self.feed.steps_a_call > 1 else self
 
     def advance(self, start: int, rates: np.ndarray) -> np.ndarray:
-        return advance_together([self], [start], [rates])[0]
+        rates, done = rates[: self.feed.capacity], 0
+        with on_device(self.device):
+            plan, tape = self._plan(start, rates)
+            while done < len(rates):
+                try:
+                    program = self._program()
+                except CompileError:
+                    if done:  # The next call meets the same batch.
+                        break
+                    raise
+                tape = self._call(program, plan, tape)
+                self.feed.move_on()
+                done = min(done + self.feed.steps_a_call, len(rates))
+            return np.asarray(tape.history)[:done]
 
     def values(self) -> dict[str, Tensor]:
-        return dict(zip(self.training.parameters.values, map(to_torch, self.state[0]), strict=True))
+        return dict(zip(self.training.parameters.values, map(to_torch, self.carry[0]), strict=True))
 
-    def _arrays(self, batch: Data) -> list[Array]:
-        with on_device(self.device):
-            return [to_jax(tensor.to(self.device)) for tensor in batch.tensors.values()]
+    def state(self) -> Any:
+        return {"moments": tree_to_torch(self.carry[1]), "kinds": self.kinds}
 
     def _loop_key(self, program: Compiled) -> tuple[Any, ...]:
-        return program.graph, self.optimizer, self.training.particles, self.axes, self.device
+        return program.graph, self.optimizer, self.training.particles, self.feed.axes, self.device
 
-    def _next_call(self, start: int, rates: np.ndarray) -> _Call:
-        batches, rates = self.training.batches, rates[: self.capacity]
-        rows = batches.rows(len(rates)) if isinstance(batches, Shuffled) else None
-        if not isinstance(batches, Loaded):
-            return self._call(self.programs[""], self.data, start, rates, rows)
-        batch = batches.next()
-        return self._call(self._program_for(batch), self._arrays(batch), start, rates)
-
-    def _call(
-        self,
-        program: Compiled,
-        data: list[Array],
-        start: int,
-        rates: np.ndarray,
-        rows: np.ndarray | None = None,
-    ) -> _Call:
+    def _plan(self, start: int, rates: np.ndarray) -> tuple[_Plan, _Tape]:
+        feed, steps = self.feed, len(rates)
         # A user's optimiser brings its own sign and rate.
-        factors = np.ones((self.capacity, 2))
-        factors[: len(rates), 1] = rates[:, 1]
+        factors = np.ones((feed.capacity, 2))
+        factors[:steps, 1] = rates[:, 1]
         if self.training.optimizer is None:
-            factors[: len(rates), 0] = -rates[:, 0]
-        positions = np.zeros((self.capacity, self.width), np.int32)
-        if rows is not None:
-            positions[: len(rows)] = rows
-        arguments = data, program.constants, self.key, start, len(rates), factors, positions
-        return _Call(self, program, len(rates), arguments)
+            factors[:steps, 0] = -rates[:, 0]
+        scalars = np.array([start, min(steps, feed.steps_a_call), 0])
+        plan = _Plan(scalars[0], scalars[1], factors, feed.positions(steps))
+        both = plan, _Tape(scalars[2], np.zeros((feed.capacity, 3)))
+        return jax.device_put(both, jax_device(self.device))
 
-    def _program_for(self, batch: Data) -> Compiled:
-        """A loader's batches may differ in shape, and in what they hold beside tensors."""
-        specs = [f"{tuple(t.shape)} {t.dtype}" for t in batch.tensors.values()]
-        kind = repr(batch.with_tensors(specs).arguments)  # type: ignore[arg-type]
+    def _arguments(self, program: Compiled, plan: _Plan, tape: _Tape) -> tuple[Any, ...]:
+        return self.feed.arrays(), program.constants, self.key, plan, tape
+
+    def _call(self, program: Compiled, plan: _Plan, tape: _Tape) -> _Tape:
+        loop = _loop(*self._loop_key(program), False)
+        self.carry, tape = loop(self.carry, self._arguments(program, plan, tape))
+        return tape
+
+    def _program(self) -> Compiled:
+        """That of the next batch."""
+        kind = self.feed.kind()
         if kind not in self.programs:
-            if len(self.programs) == _MAX_SHAPES:
+            if kind not in self.kinds and len(self.kinds) == _MAX_SHAPES:
                 raise CompileError(f"the loader's batches come in more than {_MAX_SHAPES} shapes")
-            description = self.training.batches.dataset.description
-            rows = torch.arange(description.count_rows(batch)).roll(1)
-            self.programs[kind] = self._compile(
-                batch, batch.take(description.rows.input_axes, rows)
-            )
+            self.programs[kind] = self._compile()
+            self.kinds += [kind] * (kind not in self.kinds)
         return self.programs[kind]
 
-    def _compile(self, batch: Data, other: Data) -> Compiled:
-        training = self.training
-        parameters = training.parameters.with_values(self.values())
-        varying, others = ([each.tensors[name] for name in self.inputs] for each in (batch, other))
+    def _compile(self) -> Compiled:
+        training, parameters = self.training, self.training.parameters
+        batch, weights, inputs, others = self.feed.example()
 
-        def warm_up(program: Compiled) -> None:
+        def vet(program: Compiled) -> None:
             if self.only_if_faster:
                 _require_faster(program.graph, self.device)
+
+        def warm_up(program: Compiled) -> None:
             if self.alone:
-                data = self._arrays(batch) if isinstance(training.batches, Loaded) else self.data
-                _run([self._call(program, data, 0, np.empty((0, 2)))])
+                self._call(program, *self._plan(0, np.empty((0, 2))))
 
         return compile_checked(
-            lambda *_: training.terms(batch),
-            [*parameters.learned, *varying],
+            lambda *_: training.terms(batch, weights),
+            [*parameters.learned, *inputs],
             lambda: [*map(nudged, parameters.values.values()), *others],
             parameters,
             warm_up,
+            vet,
         )
 
 
@@ -161,24 +176,19 @@ def advance_together(
     engines: Sequence[CompiledEngine], starts: Sequence[int], rates: Sequence[np.ndarray]
 ) -> list[np.ndarray]:
     """`advance` for engines of one kind, in one program. Each takes its own number of steps."""
-    return _run(list(map(CompiledEngine._next_call, engines, starts, rates)))
-
-
-def _run(calls: Sequence[_Call]) -> list[np.ndarray]:
-    first = calls[0].engine
-    loop = _loop(*first._loop_key(calls[0].program), len(calls) > 1)
-    states, arguments = [call.engine.state for call in calls], [call.arguments for call in calls]
+    first = engines[0]
+    rates = [own[: first.feed.capacity] for own in rates]
+    stack, take = _stacking(first.device)
     with on_device(first.device):
-        if len(calls) == 1:
-            states[0], history = loop(states[0], arguments[0])
-            histories = np.asarray(history)[None]
-        else:
-            stack, take = _stacking(first.device)
-            stacked, history = loop(stack(states), stack(arguments))
-            states, histories = [take(stacked, i) for i in range(len(calls))], np.asarray(history)
-    for call, state in zip(calls, states, strict=True):
-        call.engine.state = state
-    return [history[: call.steps] for call, history in zip(calls, histories, strict=True)]
+        arguments = [
+            engine._arguments(engine._program(), *engine._plan(start, own))
+            for engine, start, own in zip(engines, starts, rates, strict=True)
+        ]
+        loop = _loop(*first.kind, True)
+        carries, tapes = loop(stack([engine.carry for engine in engines]), stack(arguments))
+        for index, engine in enumerate(engines):
+            engine.carry = take(carries, index)
+    return [terms[: len(own)] for terms, own in zip(np.asarray(tapes.history), rates, strict=True)]
 
 
 def _require_faster(graph: Graph, device: torch.device) -> None:
@@ -219,15 +229,12 @@ def _loop(
         return weight.astype(terms[1].dtype) * terms[1] + terms[2], jnp.stack(terms)
 
     def run(state: Any, arguments: tuple[Any, ...]) -> Any:
-        data, constants, key, start, count, factors, rows = arguments
+        data, constants, key, (start, count, factors, rows), (done, history) = arguments
 
         def step(i: Array, carry: Any) -> Any:
             (values, moments), history = carry
-            batch = data
-            if axes:
-                batch = [
-                    jnp.take(x, rows[i], a, mode="clip") for x, a in zip(data, axes, strict=True)
-                ]
+            picked = zip(data, axes, strict=False)
+            batch = [jnp.take(x, rows[i], a, mode="clip") for x, a in picked] + data[len(axes) :]
             gradients, terms = jax.grad(objective, has_aux=True)(
                 values, batch, constants, jax.random.fold_in(key, start + i), factors[i, 1]
             )
@@ -238,11 +245,12 @@ def _loop(
             ]
             return (values, moments), history.at[i].set(terms.astype(history.dtype))
 
-        return jax.lax.fori_loop(0, count, step, (state, jnp.zeros((len(factors), 3))))
+        state, history = jax.lax.fori_loop(done, done + count, step, (state, history))
+        return state, _Tape(done + count, history)
 
     def run_stacked(states: Any, arguments: Any) -> Any:
         # A CPU gains nothing from wider arrays, and in turns a fit that is over costs nothing.
-        width = None if device.type == "cpu" else len(arguments[-1])
+        width = None if device.type == "cpu" else len(arguments[-1].done)
         return jax.lax.map(lambda own: run(*own), (states, arguments), batch_size=width)
 
     return jit(run_stacked if stacked else run, device, donate_argnums=0)

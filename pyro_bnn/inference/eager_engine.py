@@ -1,40 +1,33 @@
 """SVI steps in torch, for any program, optimiser and loss."""
 
-import copy
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyro
 import torch
-from pyro.optim import PyroOptim
 from torch import Tensor
 
 from ..model.data import Data
-from ..model.parameters import Parameters
 from ..model.sites import ScaleSites
 from ..runtime import derive_seed, seeded
-from .training import BETAS, Training, is_optax
-
-Update = Callable[[float], None]
-"""Steps the parameters along their `.grad`, at a given rate."""
+from .training import Training
+from .updates import make_update
 
 
 class EagerEngine:
-    name = "eager"
-
-    def __init__(self, training: Training, values: dict[str, Tensor]) -> None:
+    def __init__(self, training: Training, values: dict[str, Tensor], state: Any) -> None:
         self.training = training
         self.leaves = {name: value.clone().requires_grad_() for name, value in values.items()}
         self.parameters = training.parameters.with_values(
             {name: leaf.detach() for name, leaf in self.leaves.items()}
         )
-        self.update = _make_update(training, self.leaves)
+        self.update = make_update(training, self.leaves)
+        if state is not None:
+            self.update.restore(state)
 
     def advance(self, start: int, rates: np.ndarray) -> np.ndarray:
-        history = []
-        for step, (rate, weight) in enumerate(rates, start):
-            batch = self.training.batches.next()
+        history, batches = [], self.training.batches.coming(len(rates))
+        for step, ((rate, weight), batch) in enumerate(zip(rates, batches, strict=True), start):
             seed = derive_seed(self.training.seed, step)
             with self.parameters.running(seed), torch.enable_grad():
                 terms = self._terms(batch, seed)
@@ -42,14 +35,17 @@ class EagerEngine:
                 gradients = torch.autograd.grad(
                     loss, self.parameters.learned, materialize_grads=True
                 )
-            for leaf, gradient in zip(self.leaves.values(), gradients, strict=True):
-                leaf.grad = gradient.to_dense().contiguous()
-            self.update(float(rate))
+                for leaf, gradient in zip(self.leaves.values(), gradients, strict=True):
+                    leaf.grad = gradient.to_dense().contiguous()
+                self.update.step(float(rate))  # An optimiser may draw noise too.
             history.append(terms.detach())
         return torch.stack(history).double().cpu().numpy()
 
     def values(self) -> dict[str, Tensor]:
         return {name: leaf.detach().clone() for name, leaf in self.leaves.items()}
+
+    def state(self) -> Any:
+        return self.update.state()
 
     def _terms(self, batch: Data, seed: int) -> Tensor:
         training = self.training
@@ -65,51 +61,3 @@ class EagerEngine:
         function = getattr(training.loss, "differentiable_loss", training.loss)
         loss = batch.call(lambda *args, **kwargs: function(model, training.guide, *args, **kwargs))
         return torch.stack([loss.to(fit), fit, kl])
-
-
-def _make_update(training: Training, leaves: dict[str, Tensor]) -> Update:
-    optimizer, tensors = training.optimizer, list(leaves.values())
-    if optimizer is None:
-        adam = torch.optim.Adam(tensors, betas=BETAS, fused=True)
-
-        def scheduled(rate: float) -> None:
-            adam.param_groups[0]["lr"] = rate
-            adam.step()
-
-        return scheduled
-    if is_optax(optimizer):
-        return _optax_update(optimizer, tensors)
-    if isinstance(optimizer, PyroOptim):
-        own = copy.deepcopy(optimizer)
-        named = Parameters(leaves, {name: training.parameters.constraints[name] for name in leaves})
-
-        def by_pyro(rate: float) -> None:
-            with named.active():  # Pyro looks up each parameter's name for its settings.
-                own(tensors)
-
-        return by_pyro
-    made = optimizer(tensors)
-    if not isinstance(made, torch.optim.Optimizer):
-        raise TypeError(
-            "optimizer must be an optax transformation such as optax.adam(0.01), a Pyro optimiser, "
-            f"or a function from parameters to a torch optimiser, but it gave {type(made).__name__}"
-        )
-    return lambda rate: made.step()
-
-
-def _optax_update(optimizer: Any, tensors: list[Tensor]) -> Update:
-    from ..compile.backend import on_device, to_jax, to_torch
-
-    cpu = torch.device("cpu")  # JAX may have no backend for the model's device.
-    with on_device(cpu):
-        state = optimizer.init([to_jax(tensor.cpu()) for tensor in tensors])
-
-    def update(rate: float) -> None:
-        nonlocal state
-        with on_device(cpu), torch.no_grad():
-            gradients = [to_jax(t.grad.cpu()) for t in tensors if t.grad is not None]
-            steps, state = optimizer.update(gradients, state, [to_jax(t.cpu()) for t in tensors])
-            for tensor, step in zip(tensors, steps, strict=True):
-                tensor += to_torch(step).to(tensor)
-
-    return update

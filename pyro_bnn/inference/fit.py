@@ -1,9 +1,10 @@
-"""The loop of one SVI fit: its history, reviews and failure."""
+"""The loop of one SVI fit: its history, reviews, checkpoints and failure."""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,16 +13,18 @@ from torch import Tensor
 from ..compile import CompileError
 from ..guides import Guide
 from ..model.faults import explain_failure
+from ..model.parameters import Parameters
 from ..objectives.elbo import run_guide
 from ..posterior.base import Posterior
 from ..posterior.diagnostics import Diagnostics
 from ..posterior.variational import GuidePosterior
-from ..runtime import Pacer, progress_bar
+from ..runtime import Pacer, progress_bar, uninterrupted
+from .checkpoint import Checkpoint, Interrupted
 from .eager_engine import EagerEngine
+from .identity import with_own_buffers
 from .schedule import Schedule, shortest_search
 from .training import Engine, Training
 
-Values = dict[str, Tensor]
 _VALIDATION_DRAWS = 100
 
 
@@ -45,8 +48,20 @@ class FitError(FloatingPointError):
         self.step, self.posterior = step, posterior
 
 
+Callback = Callable[[Progress], Any]
+
+
+class _Snapshot(NamedTuple):
+    step: int
+    parameters: Parameters
+
+    def state(self) -> Any:
+        return self.step, self.parameters.values, [own for _, own in self.parameters.buffers]
+
+
 class Fit:
-    """`run` drives one alone. Any other driver calls `start`, then `accept` while steps are due."""
+    """`run` drives one alone. Any other driver calls `start`, and then until the fit is `over`,
+    `accept` while steps are due and `hold_review` when none is."""
 
     def __init__(
         self,
@@ -65,50 +80,66 @@ class Fit:
         """Why it is not compiled."""
         self.engine: Engine | None = None
         self.terms = [np.empty((0, 3))]
-        self.step = 0
+        self.step = self.reviewed = 0
         self.review = schedule.next_review(0)
         self.scores: dict[int, float] = {}
-        self.current = training.parameters.values
-        self.good = self.best = 0, self.current
+        self.current = self.good = self.best = self._snapshot(training.parameters.values)
+        self._engine_state: Any = None
+        self._whole = True
+        """False while the engine, the batches and the history may stand at different steps."""
 
     @property
     def due(self) -> int:
-        """The steps until the next review; none once the fit is over."""
+        """The steps until the next review."""
         return self.review - self.step
+
+    @property
+    def over(self) -> bool:
+        return self.reviewed == self.review
 
     def start(self, *, alone: bool = True) -> None:
         """Choose the engine: compiled, unless there is a `reason` or one turns up."""
-        self._validate()  # Bad validation data should fail before the fit, not after it.
-        if not self.due:
+        if not self.step:
+            self._validate()  # Bad validation data should fail before the fit, not after it.
+        values, state, self._engine_state = self.current.parameters.values, self._engine_state, None
+        if self.over:
+            return
+        if self.reason is not None and self.wanted_engine != "compiled":
+            self.engine = EagerEngine(self.training, values, state)
             return
         try:
             if self.reason is not None:
                 raise CompileError(self.reason)
             from .compiled_engine import CompiledEngine  # This imports JAX.
 
-            only_if_faster = self.wanted_engine == "auto"
-            self.engine = CompiledEngine(self.training, only_if_faster=only_if_faster, alone=alone)
+            options = {"only_if_faster": self.wanted_engine == "auto", "alone": alone}
+            self.engine = CompiledEngine(self.training, values, state, **options)
         except CompileError as error:
             self._go_eager(error)
 
-    def run(self, callback: Callable[[Progress], Any] | None, progress: bool | None) -> Posterior:
-        self.start()
-        pacer = Pacer()
-        with progress_bar("svi", self.schedule.steps, progress) as bar:
-            while self.due:
-                last, review = self.step, self.review
-                while self.step < review:
-                    with pacer:
-                        self.advance(pacer.size)
-                    bar.total = self.schedule.steps
-                    bar.set_postfix(loss=f"{self.terms[-1][-100:, 0].mean():.6g}", refresh=False)
-                    bar.update(self.step - bar.n)
-                if callback is not None:
-                    loss, score = float(self.terms[0][last:, 0].mean()), self.scores.get(self.step)
-                    if callback(Progress(self.step, loss, score, self._posterior(self.current))):
-                        self.schedule.converged = None
-                        break
-        return self.result()
+    def run(
+        self, callback: Callback | None, progress: bool | None, checkpoint: Checkpoint | None = None
+    ) -> Posterior:
+        try:
+            self.start()
+            pacer = Pacer()
+            with progress_bar("svi", self.schedule.steps, progress) as bar:
+                while not self.over:
+                    if self.due:
+                        with uninterrupted(), pacer:
+                            self.advance(pacer.size)
+                    else:
+                        self.hold_review(callback)
+                    if checkpoint is not None and (checkpoint.due or self.over):
+                        self._save(checkpoint)
+                    if self.step and not bar.disable:
+                        loss = self.terms[-1][-100:, 0].mean()
+                        bar.total = self.schedule.steps
+                        bar.set_postfix(loss=f"{loss:.6g}", refresh=False)
+                        bar.update(self.step - bar.n)
+            return self.result()
+        except KeyboardInterrupt:
+            raise self._interruption(checkpoint) from None
 
     def rates(self, most: int) -> np.ndarray:
         """The learning rate and the likelihood's weight, for each of up to `most` next steps."""
@@ -118,35 +149,111 @@ class Fit:
 
     def advance(self, most: int) -> None:
         assert self.engine is not None
+        self._whole = False
         try:
             self.accept(self.engine.advance(self.step, self.rates(most)))
         except CompileError as error:
             self._go_eager(error)
         except torch.linalg.LinAlgError:  # Where XLA would give NaN.
             self.accept(np.full((1, 3), np.nan))
+        self._whole = True
 
     def accept(self, terms: np.ndarray) -> None:
-        """Take note of steps that the engine has made, and hold the review if it is due."""
+        """Take note of steps that the engine has made."""
         assert self.engine is not None
-        finite = np.isfinite(terms[:, 0])
+        finite, values = np.isfinite(terms[:, 0]), self.engine.values()
         if finite[0]:
-            self.good = self.step, self.current
-        self.current = self.engine.values()
+            self.good = self.current
         taken = len(terms) if finite.all() else int(finite.argmin())
         self.terms.append(terms[:taken])
         self.step += taken
-        if taken < len(terms) or not all(v.sum().isfinite() for v in self.current.values()):
-            self.review = self.step
+        sums = torch.stack([value.sum() for value in values.values()])
+        if taken < len(terms) or not sums.isfinite().all():
+            self.review = self.reviewed = self.step
             raise self._failure()
-        if not self.due:
-            self.terms = [np.concatenate(self.terms)]
-            overfitting = self._validate() is not None and self.best[0] < self.step // 2
-            losses, shortest = self.terms[0][:, 0], self._shortest_search()
-            self.schedule.review(losses, shortest=shortest, overfitting=overfitting)
-            self.review = self.schedule.next_review(self.step)
+        self.current = self._snapshot(values)
 
-    def result(self) -> Posterior:
-        return self._posterior(self.best[1] if self.validation else self.current)
+    def hold_review(self, callback: Callback | None = None) -> None:
+        """Validate, call back, and plan the next steps. If it is interrupted, it can be redone."""
+        self.terms = [np.concatenate(self.terms)]
+        losses, score, stop = self.terms[0][:, 0], self._validate(), False
+        if callback is not None:
+            loss = float(losses[self.reviewed :].mean())
+            stop = callback(Progress(self.step, loss, score, self._posterior(self.current)))
+        with uninterrupted():
+            if stop:
+                self.schedule.converged = None
+            else:
+                overfitting = score is not None and self.best.step < self.step // 2
+                shortest = self._shortest_search()
+                self.schedule.review(losses, shortest=shortest, overfitting=overfitting)
+                self.review = self.schedule.next_review(self.step)
+            self.reviewed = self.step
+
+    def result(self, problem: str | None = None) -> Posterior:
+        return self._posterior(self.best if self.validation else self.current, problem)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Go on from a checkpoint of the same fit. Call it before `start`."""
+
+        def load(step: int, values: dict[str, Tensor], buffers: list[Tensor]) -> _Snapshot:
+            for (_, own), saved in zip(start.buffers, buffers, strict=True):
+                own.copy_(saved)
+            return self._snapshot(
+                {n: values[n].to(v.device) for n, v in start.values.items()}, step
+            )
+
+        start = self.training.parameters
+        self.step, self.reviewed, self.review = state["steps"]
+        self.schedule, self.reason = Schedule(**state["schedule"]), state["reason"]
+        self.terms, self.scores = [state["terms"]], state["scores"]
+        if self.validation is not None:
+            self.best = load(*state["best"])
+        self.current = self.good = load(*state["current"])  # Last, as it sets the live buffers.
+        self.started -= state["seconds"]
+        if not self.over:
+            self._engine_state = state["engine"]
+            self.training.batches.restore(self.step, state["batches"])
+
+    def _save(self, checkpoint: Checkpoint) -> None:
+        assert self.engine is not None
+        with uninterrupted():
+            checkpoint.write(
+                {
+                    "steps": (self.step, self.reviewed, self.review),
+                    "schedule": asdict(self.schedule),
+                    "reason": self.reason,
+                    "terms": np.concatenate(self.terms),
+                    "scores": self.scores,
+                    "current": self.current.state(),
+                    "best": self.validation and self.best.state(),
+                    "seconds": time.perf_counter() - self.started,
+                    "engine": None if self.over else self.engine.state(),
+                    "batches": None if self.over else self.training.batches.state(),
+                }
+            )
+
+    def _interruption(self, checkpoint: Checkpoint | None) -> Interrupted:
+        if not self.step:
+            return Interrupted("svi was interrupted before its first step")
+        event = f"was interrupted after {self.step:,} steps"
+        problem, message = f"it {event}", f"svi {event}"
+        if checkpoint is not None:
+            with suppress(KeyboardInterrupt):  # Once more, which must not cost the posterior.
+                if self._whole and self.engine is not None:
+                    self._save(checkpoint)
+            if checkpoint.path.exists():
+                message += f"; the same call resumes from {checkpoint.path}"
+        return Interrupted(message, self.result(None if self.over and self._whole else problem))
+
+    def _snapshot(self, values: dict[str, Tensor], step: int | None = None) -> _Snapshot:
+        parameters = with_own_buffers(self.training.parameters.with_values(values))
+        return _Snapshot(self.step if step is None else step, parameters)
+
+    def _engine_name(self) -> str | None:
+        if not self.training.parameters.values:
+            return None
+        return "compiled" if self.reason is None else "eager"
 
     def _shortest_search(self) -> int:
         training = self.training
@@ -154,7 +261,7 @@ class Fit:
         if self.reason is not None or dataset.loader is not None or self.validation:
             return shortest_search(None)
         rows = dataset.description.rows.count / training.batches.scale
-        size = sum(value.numel() for value in self.current.values())
+        size = sum(value.numel() for value in training.parameters.values.values())
         # Updating a parameter costs about as much as using a weight on 50 rows.
         work = int(rows * training.particles * dataset.description.size + 50 * size)
         patience = training.guide.patience if isinstance(training.guide, Guide) else 0
@@ -163,12 +270,12 @@ class Fit:
     def _go_eager(self, error: CompileError) -> None:
         if self.wanted_engine == "compiled":
             raise error
-        self.engine, self.reason = EagerEngine(self.training, self.current), str(error)
+        self.engine = EagerEngine(self.training, self.current.parameters.values, None)
+        self.reason = str(error)
 
     def _failure(self) -> FitError:
-        step, values = self.good
         dataset, guide = self.training.batches.dataset, self.training.guide
-        parameters = self.training.parameters.with_values(values)
+        parameters = with_own_buffers(self.good.parameters)
 
         def explain(seed: int) -> str | None:
             with parameters.running(seed), torch.no_grad():
@@ -185,9 +292,9 @@ class Fit:
         )
         problem = f"the loss was not finite at step {self.step}: {cause}"
         return FitError(
-            f"{problem}. This error's posterior holds the parameters of step {step}",
+            f"{problem}. This error's posterior holds the parameters of step {self.good.step}",
             self.step,
-            self._posterior(values, problem),
+            self._posterior(self.good, problem),
         )
 
     def _validate(self) -> float | None:
@@ -201,21 +308,21 @@ class Fit:
         if np.isnan(score):
             raise ValueError(f"the validation row {int(rows.isnan().int().argmax())} scores NaN")
         if score >= max(self.scores.values(), default=-np.inf):
-            self.best = self.step, self.current
+            self.best = self.current
         self.scores[self.step] = score
         return score
 
-    def _posterior(self, values: Values, problem: str | None = None) -> Posterior:
+    def _posterior(self, snapshot: _Snapshot, problem: str | None = None) -> Posterior:
         training, converged = self.training, self.schedule.converged
-        terms = np.concatenate(self.terms)
+        terms = np.concatenate(self.terms)[: self.step]
         history = {"step": np.arange(1, self.step + 1)}
         history |= dict(zip(("loss", "fit", "kl"), terms.T, strict=True))
         if training.optimizer is None:
             history["lr"] = self.lr * self.schedule.factors(0, self.step)
         if self.validation is not None:
-            history["validation"] = np.array(
-                [self.scores.get(s + 1, np.nan) for s in range(self.step)]
-            )
+            scores = np.full(self.step + 1, np.nan)
+            scores[list(self.scores)] = list(self.scores.values())
+            history["validation"] = scores[1:]
         if problem is None and converged is False:
             problem = (
                 f"the loss was still falling after {self.schedule.search_end:,} steps; standardise "
@@ -224,13 +331,13 @@ class Fit:
         diagnostics = Diagnostics(
             method="svi",
             seconds=time.perf_counter() - self.started,
-            engine=self.engine.name if self.engine else None,
+            engine=self._engine_name(),
             engine_reason=self.reason,
             steps=self.step,
             converged=False if problem else converged,
             problems=(problem,) if problem else (),
         )
-        dataset, parameters = training.batches.dataset, training.parameters.with_values(values)
+        dataset, parameters = training.batches.dataset, with_own_buffers(snapshot.parameters)
         return GuidePosterior(
             dataset.model, training.guide, parameters, dataset, diagnostics, history
         )

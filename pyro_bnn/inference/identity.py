@@ -61,7 +61,7 @@ def with_own_buffers(parameters: Parameters) -> Parameters:
 
 def first_difference(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:
     """A phrase that names the first entry in which two identities differ."""
-    for name, value in json.loads(json.dumps(ours)).items():
+    for name, value in json.loads(json.dumps(ours, default=np.generic.item)).items():
         old = saved.get(name)
         if not _same(old, value):
             if isinstance(old, dict | list) or isinstance(value, dict | list):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ from ..posterior.variational import GuidePosterior
 from ..runtime import derive_seed, require_count, require_positive, resolve_seed
 from .batches import make_batches
 from .fit import Fit
-from .schedule import Schedule, default_lr
+from .schedule import NEAR, Schedule, default_lr
 from .training import Training, is_optax
 
 
@@ -79,7 +80,14 @@ def plan_fit(
     if loss is not None and isinstance(guide, GuideMessenger) and batches.scale != 1:
         raise ValueError("a messenger guide under a Pyro loss cannot be fitted in minibatches")
     training = Training(
-        guide, parameters, batches, particles, optimizer, loss, derive_seed(seed, 3)
+        guide,
+        parameters,
+        batches,
+        particles,
+        optimizer,
+        loss,
+        derive_seed(seed, 3),
+        init is not None,
     )
 
     size = sum(value.numel() for value in parameters.values.values())
@@ -87,6 +95,8 @@ def plan_fit(
     is_new = ours and not ours.sites and init is None and loss is None
     tempering = guide.tempering if is_new and isinstance(guide, Guide) else 0
     schedule = Schedule(steps, 0.05 + 1e-3 * rows, tempering, coldest=1 / (rows + 1))
+    if steps is None and optimizer is None and init is not None:
+        schedule.near = _near_loss(init, parameters, rows)
     if not size:
         schedule = Schedule(0, tolerance=0, converged=True)
     lr = lr or (guide.lr if isinstance(guide, Guide) else None) or default_lr(max(size, 1))
@@ -161,5 +171,29 @@ def _warm(guide: Any, parameters: Parameters, init: Posterior, seed: int) -> Par
         draw = {name: value[0] for name, value in init.sample(1, seed=seed).items()}
         with parameters.active():
             guide.start_at(draw)
+    elif isinstance(guide, Guide):
+        _take_structure(guide, init)
     values = {name: value.to(parameters.values[name], copy=True) for name, value in shared.items()}
     return replace(parameters, values=parameters.values | values)
+
+
+def _take_structure(guide: Guide, init: Posterior) -> None:
+    """Parameters mean nothing without the positions drawn at set-up, such as a flow's halves."""
+    own = {name: buffer for name, buffer in guide.named_buffers() if not buffer.is_floating_point()}
+    earlier = init.guide if own else None
+    if isinstance(earlier, Guide):
+        for name, buffer in earlier.named_buffers():
+            if name in own and own[name].shape == buffer.shape:
+                own[name].copy_(buffer)
+
+
+def _near_loss(init: Posterior, parameters: Parameters, rows: int) -> float | None:
+    """The highest loss that is near the optimum, if `init` is a converged fit of this guide."""
+    same_guide = parameters.values.keys() <= init.parameters.values.keys()
+    history = init.history if same_guide and init.diagnostics.converged else None
+    if history is None or not len(history):
+        return None
+    last, before = history[-50:].mean(), rows
+    with suppress(ValueError):  # A loaded posterior may lack its rows.
+        before = init.dataset.description.rows.count
+    return float(last["kl"] + last["fit"] * rows / before) + NEAR * rows

@@ -6,6 +6,10 @@ import numpy as np
 
 WARMUP = 20
 MAX_SEARCH = 25_000
+NEAR = 0.25
+"""A refit is near its optimum if its loss is within this many nats a row of the earlier fit's."""
+_REFIT_RATE = 0.25
+_REFIT_SHARE = 5
 
 
 def default_lr(size: int) -> float:
@@ -25,6 +29,9 @@ class Schedule:
 
     With `steps` given, the search is the first half. Otherwise it ends when the last quarter of it
     has gained less than `tolerance` on the quarter before.
+
+    A refit begins at a gentle rate, which keeps what the earlier fit has found, and may end its
+    search much sooner. If its loss is not `near`, or goes on falling, it becomes an ordinary fit.
     """
 
     steps: int | None
@@ -34,6 +41,10 @@ class Schedule:
     coldest: float = 1.0
     converged: bool | None = None
     search_end: int | None = None
+    near: float | None = None
+    """For a refit, the highest loss that counts as near the optimum."""
+    refit_end: int | None = None
+    """The step at which a refit became an ordinary fit."""
 
     def __post_init__(self) -> None:
         if self.steps is not None:
@@ -49,6 +60,8 @@ class Schedule:
         step = np.arange(start, start + count)
         warmup = WARMUP if self.steps is None else min(WARMUP, self.steps // 10 + 1)
         factors = np.minimum((step + 1) / warmup, 1.0)
+        if self.near is not None:
+            factors *= np.where(step < (self.refit_end or np.inf), _REFIT_RATE, 1.0)
         if self.steps is None or self.search_end is None:
             return factors
         cooled = np.maximum(step - self.search_end, 0) / (self.steps - self.search_end)
@@ -63,11 +76,22 @@ class Schedule:
     def review(self, losses: np.ndarray, *, shortest: int, overfitting: bool) -> None:
         """End the search if `losses`, one for each step so far, have levelled off."""
         step = len(losses)
-        if self.steps is not None or step < max(shortest, 2 * self.tempering):
+        if self.steps is not None:
             return
         quarter = step // 4
-        gain = losses[-2 * quarter : -quarter].mean() - losses[-quarter:].mean()
-        # A flow goes on gaining a little for ever, so a long search must earn its steps.
-        levelled = bool(gain < self.tolerance * max(1, (step / 8000) ** 2)) or overfitting
-        if levelled or step >= MAX_SEARCH:
-            self.converged, self.search_end, self.steps = levelled, step, 2 * step
+        before, last = losses[-2 * quarter : -quarter], losses[-quarter:]
+        gain = before.mean() - last.mean()
+        if self.near is not None and self.refit_end is None:
+            if step >= shortest or last.mean() - 2 * last.std() / quarter**0.5 > self.near:
+                self.refit_end = step
+            # It must gain as little at each step as an ordinary search that ends.
+            elif step >= shortest // _REFIT_SHARE and gain < self.tolerance * step / shortest:
+                self._cool(step, converged=True)
+        elif step >= max(shortest + (self.refit_end or 0), 2 * self.tempering):
+            # A flow goes on gaining a little for ever, so a long search must earn its steps.
+            levelled = bool(gain < self.tolerance * max(1, (step / 8000) ** 2)) or overfitting
+            if levelled or step >= MAX_SEARCH:
+                self._cool(step, converged=levelled)
+
+    def _cool(self, step: int, *, converged: bool) -> None:
+        self.converged, self.search_end, self.steps = converged, step, 2 * step

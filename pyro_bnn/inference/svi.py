@@ -5,10 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ..posterior.base import Posterior
+from ..storage import PathLike
+from .checkpoint import Checkpoint, Interrupted
 from .fit import FitError, Progress
 from .planning import plan_fit
+from .resuming import identify_fit
 
-__all__ = ["FitError", "Progress", "svi"]
+__all__ = ["FitError", "Interrupted", "Progress", "svi"]
 
 
 def svi(
@@ -26,6 +29,7 @@ def svi(
     validation: Any = None,
     callback: Callable[[Progress], bool | None] | None = None,
     init: Posterior | None = None,
+    checkpoint: PathLike | None = None,
     engine: str = "auto",
     seed: int | None = None,
     progress: bool | None = None,
@@ -46,29 +50,34 @@ def svi(
         loss: A Pyro loss such as `TraceGraph_ELBO()`, in place of our ELBO. It runs eagerly.
         validation: `(x, y)` or a `DataLoader`. The state that predicts it best is returned.
         callback: Called with a `Progress` some 25 times a fit; returning True ends the fit.
-        init: A posterior to start from.
+        init: A posterior to start from. Refits to a growing dataset share their compilation, and
+            take fewer steps if they start near their optimum.
+        checkpoint: A file that is written every few seconds. If it exists, the same call goes on
+            from it, to the result of an unbroken fit.
         engine: `"compiled"`, `"eager"`, or `"auto"`: compiled where that is right and faster.
 
     Raises:
         FitError: The loss stopped being finite. Its `posterior` holds the last good parameters.
+        Interrupted: Ctrl-C. Its `posterior` holds the work so far.
     """
-    fit = plan_fit(
-        model,
-        guide,
-        x,
-        y,
-        steps=steps,
-        batch_size=batch_size,
-        particles=particles,
-        lr=lr,
-        optimizer=optimizer,
-        loss=loss,
-        validation=validation,
-        init=init,
-        engine=engine,
-        seed=seed,
-    )
-    posterior = fit.run(callback, progress)
+    file = None if checkpoint is None else Checkpoint(checkpoint, "svi")
+    seed = seed if file is None else file.seed(seed)
+    options: dict[str, Any] = {
+        "steps": steps,
+        "batch_size": batch_size,
+        "particles": particles,
+        "lr": lr,
+        "optimizer": optimizer,
+        "loss": loss,
+        "validation": validation,
+        "init": init,
+        "engine": engine,
+        "seed": seed,
+    }
+    fit = plan_fit(model, guide, x, y, **options)
+    if file is not None and (state := file.claim(options["seed"], identify_fit(fit, options))):
+        fit.restore(state)
+    posterior = fit.run(callback, progress, file)
     if posterior.diagnostics.converged is False:
         warnings.warn(f"svi: {posterior.diagnostics.verdict}", RuntimeWarning, stacklevel=2)
     return posterior

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..posterior.base import Posterior
-from ..runtime import Pacer
+from ..runtime import Pacer, require_not_stopped
 from .compiled_engine import CompiledEngine, advance_together
 from .fit import Fit, FitError
 
@@ -17,12 +17,13 @@ def run_together(fits: Sequence[Fit]) -> list[Posterior | FitError]:
     """
     groups: dict[Any, list[Fit]] = defaultdict(list)
     for fit in fits:
+        require_not_stopped()
         fit.start(alone=False)
         groups[fit.engine.kind if isinstance(fit.engine, CompiledEngine) else fit].append(fit)
     failures: dict[Fit, FitError] = {}
     for group in groups.values():
         pacer = Pacer()
-        while any(fit.due for fit in group):
+        while not all(fit.over for fit in group):
             with pacer:
                 failures |= _advance(group, pacer.size)
     return [failures.get(fit) or fit.result() for fit in fits]
@@ -43,4 +44,6 @@ def _advance(group: list[Fit], most: int) -> dict[Fit, FitError]:
                 fit.accept(terms)
         except FitError as error:
             failures[fit] = error
+        if not (fit.due or fit.over):
+            fit.hold_review()
     return failures

@@ -11,6 +11,7 @@ from ..model.data import Data
 from ..model.parameters import Parameters
 from ..objectives.elbo import elbo_terms
 from .batches import Batches
+from .padding import blind_to_padding
 
 
 @dataclass(frozen=True)
@@ -25,19 +26,25 @@ class Training:
     loss: Any
     """A Pyro loss, or None for our ELBO."""
     seed: int
+    warm: bool
+    """Whether it starts from a posterior, and so is likely to be one of many on growing data."""
 
-    def terms(self, batch: Data) -> tuple[Tensor, Tensor, Tensor]:
-        """One particle's estimate of the loss on all rows, and of its parts, the fit and the KL."""
+    def terms(self, batch: Data, weights: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """One particle's estimate of the loss on all rows, and of its parts, the fit and the KL.
+
+        `weights`, one for each row, take the place of the batches' scale. Padding has zero.
+        """
         description = self.batches.dataset.description
-        terms = elbo_terms(
-            description.model, self.guide, batch, description.scored_axes, training=True
-        )
-        fit = terms.rows * self.batches.scale + terms.other
+        axes, guide, scale = description.scored_axes, self.guide, self.batches.scale
+        if weights is not None:
+            guide, scale = blind_to_padding(guide, axes, weights), 1.0
+        terms = elbo_terms(description.model, guide, batch, axes, training=True, weights=weights)
+        fit = terms.rows * scale + terms.other
         return fit + terms.kl, fit, terms.kl
 
 
 class Engine(Protocol):
-    name: str
+    """It is made from the `Training`, the parameters' values, and an earlier `state` or None."""
 
     def advance(self, start: int, rates: np.ndarray) -> np.ndarray:
         """Step from `start`, once for each row of a learning rate and a weight of the likelihood.
@@ -48,6 +55,9 @@ class Engine(Protocol):
 
     def values(self) -> dict[str, Tensor]:
         """A copy of the parameters' present values."""
+
+    def state(self) -> Any:
+        """All else that an engine needs to go on exactly as this one would."""
 
 
 def is_optax(optimizer: Any) -> bool:

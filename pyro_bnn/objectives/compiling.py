@@ -21,11 +21,16 @@ def compile_checked(
     other_inputs: Callable[[], Sequence[Tensor]],
     parameters: Parameters,
     meanwhile: Callable[[Compiled], None],
+    vet: Callable[[Compiled], None] = lambda program: None,
 ) -> Compiled:
-    """A program that agrees with torch, or `CompileError`. `meanwhile` runs during the check."""
+    """A program that agrees with torch, or `CompileError`.
+
+    `vet` may refuse it before anything is compiled, and `meanwhile` runs during the check.
+    """
     for attempt in range(_ATTEMPTS):
         with parameters.running(attempt):
             program = compile_function(function, inputs, other_inputs())
+        vet(program)
         with ThreadPoolExecutor(1) as pool:
             check = pool.submit(program.check)
             meanwhile(program)

@@ -1,6 +1,6 @@
 """The variational free energy, in a form that can be recorded: it never branches on a value."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -16,7 +16,15 @@ from torch.distributions import Independent, kl_divergence
 from ..distributions.tools import unwrap
 from ..guides import Guide
 from ..model.data import Data
-from ..model.sites import Message, is_deterministic, is_factor, run, total_log_prob, weighted
+from ..model.sites import (
+    Message,
+    element_log_prob,
+    is_deterministic,
+    is_factor,
+    run,
+    total_log_prob,
+    weighted,
+)
 
 
 class Terms(NamedTuple):
@@ -46,12 +54,16 @@ def elbo_terms(
     model: Callable[..., Any],
     guide: Callable[..., Any],
     data: Data,
-    row_sites: Collection[str],
+    row_sites: Mapping[str, int],
     *,
     guide_data: Data | None = None,
     training: bool = False,
+    weights: Tensor | None = None,
 ) -> Terms:
-    """Draw once from the guide and score the draw. `training` allows the guide's own estimator."""
+    """Draw once from the guide and score the draw. `training` allows the guide's own estimator.
+
+    `row_sites` gives the axis of each such site's rows, and `weights` a factor for each row.
+    """
     drawn = run_guide(guide, guide_data or data)
     ours = training and isinstance(guide, Guide)
     with guide.training_context(drawn) if ours else nullcontext():  # type: ignore[attr-defined]
@@ -61,7 +73,9 @@ def elbo_terms(
     for name, msg in scored.items():
         if is_deterministic(msg):
             continue
-        if msg["is_observed"] and (name in row_sites or not is_factor(msg)):
+        if weights is not None and name in row_sites:
+            parts["rows"].append(-_weighted_rows(msg, row_sites[name], weights))
+        elif msg["is_observed"] and (name in row_sites or not is_factor(msg)):
             parts["rows" if name in row_sites else "other"].append(-total_log_prob(msg))
         elif (
             msg["is_observed"] or name in drawn
@@ -80,6 +94,16 @@ def elbo_terms(
             parts["kl"].append(log_q)
     zero = next(term for terms in parts.values() for term in terms).new_zeros(())
     return Terms(*(sum(terms, zero) for terms in parts.values()))
+
+
+def _weighted_rows(msg: Message, axis: int, weights: Tensor) -> Tensor:
+    """Pyro's own scale cannot weight rows that lie inside the site's event."""
+    elements, scale = element_log_prob(msg), msg["scale"]
+    if isinstance(scale, Tensor):
+        inside = len(msg["fn"].event_shape) - len(unwrap(msg["fn"])[0].event_shape)
+        scale = scale.reshape(scale.shape + (1,) * inside)
+    weights = weights.to(elements).reshape(-1, *[1] * (elements.dim() - axis - 1))
+    return (elements * (weights * scale)).sum()
 
 
 def _closed_forms(

@@ -25,6 +25,7 @@ from scipy import stats
 
 import pyro_bnn as bnn
 from pyro_bnn.inference import compiled_engine
+from pyro_bnn.inference.fit import Fit
 from pyro_bnn.inference.planning import plan_fit
 from pyro_bnn.inference.together import run_together
 from pyro_bnn.singular import Method, Problem, Sweep, sweep
@@ -141,8 +142,10 @@ def test_a_divergence_is_quiet_where_supports_agree_and_right_where_they_do_not(
 
 
 def test_seeds_share_a_program_and_each_ends_as_it_would_alone(monkeypatch):
-    problem, widths, run = linear_problem(), set(), compiled_engine._run
-    monkeypatch.setattr(compiled_engine, "_run", lambda c: widths.add(len(c)) or run(c))
+    problem, widths, run = linear_problem(), set(), compiled_engine.advance_together
+    monkeypatch.setattr(
+        "pyro_bnn.inference.together.advance_together", lambda *a: widths.add(len(a[0])) or run(*a)
+    )
 
     def plan(seed, poisoned=False):
         x, y = problem.data(200, seed=seed)
@@ -246,6 +249,23 @@ def test_threads_give_the_serial_result(serial):
     with ThreadPoolExecutor(2) as pool:
         result = sweep(linear_problem(), QUICK, executor=pool, **SMALL)
     pd.testing.assert_frame_equal(figures(result), serial, check_exact=True)
+
+
+def test_ctrl_c_stops_the_threads_of_a_sweep(monkeypatch):
+    accept, steps = Fit.accept, []
+
+    def interrupting(fit, terms):
+        accept(fit, terms)
+        steps.append(fit.step)
+        if len(steps) == 3:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        assert len(steps) < 300, "the sweep went on"
+
+    monkeypatch.setattr(Fit, "accept", interrupting)
+    endless = {"mean-field": Method(bnn.guides.MeanField, steps=10**7, engine="eager")}
+    with pytest.raises(KeyboardInterrupt), ThreadPoolExecutor(2) as pool:
+        sweep(linear_problem(), endless, executor=pool, **SMALL)
+    assert len(steps) < 10
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

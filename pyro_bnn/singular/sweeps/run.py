@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
+from contextlib import closing
 from dataclasses import replace
 from itertools import product
 from numbers import Integral
@@ -75,9 +76,10 @@ def sweep(
         cells |= {(*label, seed): store.read(key) for seed, key in keys.items()}
         if missing := tuple(seed for seed in seeds if cells[*label, seed] is None):
             waiting.append((label, replace(batch, seeds=missing), keys))
-    with progress_bar("sweep", len(cells), progress) as bar:
+    results = run_batches([batch for _, batch, _ in waiting], executor)
+    with progress_bar("sweep", len(cells), progress) as bar, closing(results):
         bar.update(sum(cell is not None for cell in cells.values()))
-        for index, finished in run_batches([batch for _, batch, _ in waiting], executor):
+        for index, finished in results:
             label, batch, keys = waiting[index]
             for seed, cell in zip(batch.seeds, finished, strict=True):
                 store.write(keys[seed], cell)

@@ -4,8 +4,9 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Executor, as_completed
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from ...runtime import PYRO_LOCK
+from ...runtime import PYRO_LOCK, stopped_by
 from .cells import Batch, Cell
 from .fingerprint import is_users
 
@@ -27,15 +28,19 @@ pathlib.Path(sys.argv[1]).write_bytes(pickle.dumps(pickle.load(sys.stdin.buffer)
 
 def run_batches(
     batches: Sequence[Batch], executor: Executor | None
-) -> Iterator[tuple[int, list[Cell]]]:
-    """Each batch's position and cells, as it ends. An error waits for those under way."""
+) -> Generator[tuple[int, list[Cell]], None, None]:
+    """Each batch's position and cells, as it ends. An error waits for those under way.
+
+    Ctrl-C does not: it stops the batches that run on this process's threads.
+    """
     with _without_verdicts():
         if executor is None:
             yield from enumerate(batch.run() for batch in batches)
             return
-        futures = {executor.submit(_Task(batch)): index for index, batch in enumerate(batches)}
-        errors = []
+        stop, futures, errors = threading.Event(), {}, []
         try:
+            for index, batch in enumerate(batches):
+                futures[executor.submit(_Task(batch, stop))] = index
             for future in as_completed(futures):
                 if future.exception() is None:
                     yield futures[future], future.result()
@@ -44,6 +49,7 @@ def run_batches(
         finally:
             for future in futures:
                 future.cancel()
+            stop.set()
         if errors:
             raise errors[0]  # type: ignore[misc]
 
@@ -59,11 +65,12 @@ def _without_verdicts() -> Iterator[None]:
 class _Task:
     """A thread calls it as it is. For another process it travels with its closures and lambdas."""
 
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
+    def __init__(self, batch: Batch, stop: threading.Event | None = None) -> None:
+        self.batch, self.stop = batch, stop or threading.Event()
 
     def __call__(self) -> list[Cell]:
-        return self.batch.run()
+        with stopped_by(self.stop):
+            return self.batch.run()
 
     def __reduce__(self) -> Any:
         with PYRO_LOCK, _users_code_by_value():
