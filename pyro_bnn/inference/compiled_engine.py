@@ -41,7 +41,7 @@ _MAX_OPERATORS = 20_000
 
 
 class _Plan(NamedTuple):
-    """Some steps, on the device. Each call of the loop takes `count` of them."""
+    """Some steps. Each call of the loop takes `count` of them."""
 
     start: ArrayLike
     count: ArrayLike
@@ -130,7 +130,8 @@ class CompiledEngine:
         scalars = np.array([start, min(steps, feed.steps_a_call), 0])
         plan = _Plan(scalars[0], scalars[1], factors, feed.positions(steps))
         both = plan, _Tape(scalars[2], np.zeros((feed.capacity, 3)))
-        return jax.device_put(both, jax_device(self.device))
+        # A plan that serves many calls is sent once, and not by each of them.
+        return jax.device_put(both, jax_device(self.device)) if feed.steps_a_call == 1 else both
 
     def _arguments(self, program: Compiled, plan: _Plan, tape: _Tape) -> tuple[Any, ...]:
         return self.feed.arrays(), program.constants, self.key, plan, tape

@@ -172,12 +172,12 @@ def _warm(guide: Any, parameters: Parameters, init: Posterior, seed: int) -> Par
         with parameters.active():
             guide.start_at(draw)
     elif isinstance(guide, Guide):
-        _take_structure(guide, init)
+        _take_structure(guide, parameters, init)
     values = {name: value.to(parameters.values[name], copy=True) for name, value in shared.items()}
     return replace(parameters, values=parameters.values | values)
 
 
-def _take_structure(guide: Guide, init: Posterior) -> None:
+def _take_structure(guide: Guide, parameters: Parameters, init: Posterior) -> None:
     """Parameters mean nothing without the positions drawn at set-up, such as a flow's halves."""
     own = {name: buffer for name, buffer in guide.named_buffers() if not buffer.is_floating_point()}
     earlier = init.guide if own else None
@@ -185,6 +185,8 @@ def _take_structure(guide: Guide, init: Posterior) -> None:
         for name, buffer in earlier.named_buffers():
             if name in own and own[name].shape == buffer.shape:
                 own[name].copy_(buffer)
+                with parameters.active():  # Its stand-in too.
+                    own[name].copy_(buffer)
 
 
 def _near_loss(init: Posterior, parameters: Parameters, rows: int) -> float | None:
