@@ -5,6 +5,7 @@ python -m benchmarks.repeats cache FOLDER        svi and nuts; run it twice on o
 python -m benchmarks.repeats rows 1000000        5,000 minibatch steps on so many rows
 """
 
+import importlib
 import resource
 import sys
 import time
@@ -61,9 +62,8 @@ def refits(guide):
 
 
 def cache(folder):
-    import pyro_bnn.inference.convergence  # noqa: F401
-    import pyro_bnn.inference.potential  # noqa: F401
-
+    importlib.import_module("pyro_bnn.inference.convergence")  # So that ArviZ is not counted.
+    importlib.import_module("pyro_bnn.inference.potential")
     warnings.filterwarnings("ignore", ".*NOT CONVERGED")
     cache_compilations(folder)
     problem = bnn.singular.tanh(3)
