@@ -21,6 +21,8 @@ CPU_HINTS: dict[str, Any] = {
     # The kernel library is quick at products, but slower than XLA's own code at sums.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
+# An SVI loop compiles up to a fifth sooner at this level, and its steps are no slower.
+CPU_SVI_HINTS: dict[str, Any] = CPU_HINTS | {"xla_backend_optimization_level": 1}
 # For programs that run once, where compiling is all of the cost.
 CPU_QUICK_HINTS: dict[str, Any] = {"xla_backend_optimization_level": 0}
 

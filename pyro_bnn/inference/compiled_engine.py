@@ -17,6 +17,7 @@ from torch import Tensor
 from ..compile import CompileError
 from ..compile.backend import (
     CPU_QUICK_HINTS,
+    CPU_SVI_HINTS,
     jax_device,
     jit,
     on_device,
@@ -254,7 +255,7 @@ def _loop(
         width = None if device.type == "cpu" else len(arguments[-1].done)
         return jax.lax.map(lambda own: run(*own), (states, arguments), batch_size=width)
 
-    return jit(run_stacked if stacked else run, device, donate_argnums=0)
+    return jit(run_stacked if stacked else run, device, CPU_SVI_HINTS, donate_argnums=0)
 
 
 @lru_cache(CACHE_SIZE)

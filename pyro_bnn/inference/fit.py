@@ -21,7 +21,6 @@ from ..posterior.variational import GuidePosterior
 from ..runtime import Pacer, progress_bar, uninterrupted
 from .checkpoint import Checkpoint, Interrupted
 from .eager_engine import EagerEngine
-from .identity import with_own_buffers
 from .schedule import Schedule, shortest_search
 from .training import Engine, Training
 
@@ -247,7 +246,7 @@ class Fit:
         return Interrupted(message, self.result(None if self.over and self._whole else problem))
 
     def _snapshot(self, values: dict[str, Tensor], step: int | None = None) -> _Snapshot:
-        parameters = with_own_buffers(self.training.parameters.with_values(values))
+        parameters = self.training.parameters.with_values(values).with_spare_buffers()
         return _Snapshot(self.step if step is None else step, parameters)
 
     def _engine_name(self) -> str | None:
@@ -275,7 +274,7 @@ class Fit:
 
     def _failure(self) -> FitError:
         dataset, guide = self.training.batches.dataset, self.training.guide
-        parameters = with_own_buffers(self.good.parameters)
+        parameters = self.good.parameters.with_spare_buffers()
 
         def explain(seed: int) -> str | None:
             with parameters.running(seed), torch.no_grad():
@@ -337,7 +336,7 @@ class Fit:
             converged=False if problem else converged,
             problems=(problem,) if problem else (),
         )
-        dataset, parameters = training.batches.dataset, with_own_buffers(snapshot.parameters)
+        dataset, parameters = training.batches.dataset, snapshot.parameters.with_spare_buffers()
         return GuidePosterior(
             dataset.model, training.guide, parameters, dataset, diagnostics, history
         )

@@ -52,11 +52,7 @@ def measured(values: Iterable[Any]) -> dict[str, list[float]]:
 def at_fixed_point(parameters: Parameters) -> Parameters:
     """Values that owe nothing to the start, and buffers that a run may change freely."""
     values = {name: _arbitrary(value) for name, value in parameters.values.items()}
-    return with_own_buffers(parameters.with_values(values))
-
-
-def with_own_buffers(parameters: Parameters) -> Parameters:
-    return replace(parameters, buffers=tuple((key, own.clone()) for key, own in parameters.buffers))
+    return parameters.with_values(values).with_spare_buffers()
 
 
 def first_difference(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:

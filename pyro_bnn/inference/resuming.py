@@ -11,7 +11,7 @@ from ..model.dataset import load_dataset
 from ..model.sites import total_log_prob
 from ..objectives.elbo import run_guide
 from .fit import Fit
-from .identity import at_fixed_point, identify, identify_rows, measured, with_own_buffers
+from .identity import at_fixed_point, identify, identify_rows, measured
 from .training import Training, is_optax
 from .updates import make_update
 
@@ -34,7 +34,9 @@ def identify_fit(fit: Fit, options: Mapping[str, Any]) -> dict[str, Any]:
     found["optimizer"] = None if training.optimizer is None else _optimizer(training)
     found["validation"] = None
     if fit.validation is not None:
-        held_out = load_dataset(dataset.model, *fit.validation, with_own_buffers(parameters), 0)[0]
+        held_out = load_dataset(dataset.model, *fit.validation, parameters.with_spare_buffers(), 0)[
+            0
+        ]
         found["validation"] = identify_rows(held_out)
     return found
 
