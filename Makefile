@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test bench bench-laplace
+.PHONY: install demo test tutorials reference dist check-dist bench bench-laplace
 
 install: $(INSTALLED)
 
@@ -19,6 +19,22 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2
+
+# PAGES=tutorials/1-first-bnn.md runs one alone.
+tutorials: install
+	$(BIN)/python -m scripts.tutorials $(PAGES)
+
+reference: install
+	$(BIN)/python -m scripts.reference
+
+# The wheel is built from the sdist, which shows that the sdist is whole.
+dist: install
+	rm -rf dist
+	$(BIN)/python -m build
+
+# COMPARE="tanh --rows 100" sets the arguments of `pyro-bnn compare`.
+check-dist: dist
+	PYTHON=$(PYTHON) scripts/check_dist.sh $(COMPARE)
 
 # bayesian-torch declares torchvision, which would replace torch. Its layers need torch alone.
 .venv-peers: | install

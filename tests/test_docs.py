@@ -4,6 +4,7 @@ import pytest
 from cases import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIALS = sorted((ROOT / "tutorials").glob("*.md"))
 
 
 def examples(page):
@@ -19,7 +20,23 @@ def test_examples_run(page, tmp_path, monkeypatch):
     assert "bnn" in names
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def links(page):
+    return re.findall(r"\]\(([^):#]*)(?:#([^)]+))?\)", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES + TUTORIALS, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^):#]+)[)#]", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in links(page):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_leads_to_every_page():
+    readme, *pages = PAGES + TUTORIALS
+    assert set(pages) <= {ROOT / path for path, _ in links(readme)}
