@@ -103,7 +103,8 @@ def tree_from_torch(tensors: Sequence[Tensor], like: Any, device: torch.device) 
 
     leaves, structure = jax.tree.flatten(like)
     with on_device(device):
-        return structure.unflatten([convert(*pair) for pair in zip(tensors, leaves, strict=True)])
+        arrays = [convert(*pair) for pair in zip(tensors, leaves, strict=True)]
+    return jax.tree.unflatten(structure, arrays)
 
 
 def _is_key(array: Array) -> bool:

@@ -25,7 +25,7 @@ def cache_compilations(folder: str | os.PathLike[str] | None = None) -> Path | N
         The cache's folder, or None if it cannot be written or other users could write to it. Fits
         then compile as usual.
     """
-    if chosen := jax.config.jax_compilation_cache_dir:
+    if chosen := jax.config.values["jax_compilation_cache_dir"]:
         return Path(chosen)
     try:
         if folder is None:

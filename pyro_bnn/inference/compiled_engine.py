@@ -42,10 +42,10 @@ _MAX_OPERATORS = 20_000
 
 
 class _Plan(NamedTuple):
-    """Some steps. Each call of the loop takes `count` of them."""
+    """Some steps. Each call of the loop takes `stride` of them."""
 
     start: ArrayLike
-    count: ArrayLike
+    stride: ArrayLike
     factors: ArrayLike
     """For each step, what multiplies the update and the likelihood."""
     rows: ArrayLike
@@ -231,7 +231,7 @@ def _loop(
         return weight.astype(terms[1].dtype) * terms[1] + terms[2], jnp.stack(terms)
 
     def run(state: Any, arguments: tuple[Any, ...]) -> Any:
-        data, constants, key, (start, count, factors, rows), (done, history) = arguments
+        data, constants, key, (start, stride, factors, rows), (done, history) = arguments
 
         def step(i: Array, carry: Any) -> Any:
             (values, moments), history = carry
@@ -247,8 +247,8 @@ def _loop(
             ]
             return (values, moments), history.at[i].set(terms.astype(history.dtype))
 
-        state, history = jax.lax.fori_loop(done, done + count, step, (state, history))
-        return state, _Tape(done + count, history)
+        state, history = jax.lax.fori_loop(done, done + stride, step, (state, history))
+        return state, _Tape(done + stride, history)
 
     def run_stacked(states: Any, arguments: Any) -> Any:
         # A CPU gains nothing from wider arrays, and in turns a fit that is over costs nothing.

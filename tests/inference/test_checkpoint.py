@@ -222,7 +222,7 @@ def adam(rate):
         ({}, {"validation": (CASE.x, CASE.y)}, "its validation"),
         ({}, {"init": CASE.exact_posterior()}, "its init"),
         ({}, {"loss": pyro.infer.Trace_ELBO()}, "its loss"),
-        ({}, loading(), "its DataLoader"),
+        (loading(), loading(drop_last=True), "its DataLoader"),
         ({"optimizer": adam(0.01)}, {"optimizer": adam(0.010001)}, "its optimizer"),
         ({"optimizer": optax.sgd(0.001)}, {"optimizer": optax.sgd(0.002)}, "its optimizer"),
     ],
@@ -230,9 +230,7 @@ def adam(rate):
 def test_the_checkpoint_of_another_run_is_refused_and_kept(first, second, named, path):
     fit(checkpoint=path, callback=lambda _: True, **first)
     before = path.read_bytes()
-    if "x" in second:  # A loader's model is probed on its first batch.
-        named = f"{named}|its model"
-    with pytest.raises(ValueError, match=f"another run.*({named})"):
+    with pytest.raises(ValueError, match=f"another run.*{named}"):
         fit(checkpoint=path, **second)
     assert path.read_bytes() == before
 
