@@ -61,14 +61,14 @@ def score(name, method, split, train, test):
 def as_markdown(cells):
     frame = pd.DataFrame(cells)
     columns = [column for column in DIGITS if column in frame]
-    lines = [["data", "method", "splits", *columns, "converged"], ["---"] * (len(columns) + 4)]
+    lines = [["data", "method", "splits", *columns, "slowest"], ["---"] * (len(columns) + 4)]
     for (name, method), own in frame.groupby(["name", "method"], sort=False):
         figures = [
             f"{own[c].mean():.{DIGITS[c]}f} ± {own[c].sem():.{DIGITS[c]}f}"
             * own[c].notna().all().item()
             for c in columns
         ]
-        lines.append([name, method, str(len(own)), *figures, f"{own['converged'].sum():.0f}"])
+        lines.append([name, method, str(len(own)), *figures, f"{own['seconds'].max():.0f}"])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import distributions, guides, singular
+    from .compile.cache import cache_compilations
     from .diagnostics import classification
     from .diagnostics import figures as plots
     from .diagnostics.comparison import Comparison, compare
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from .diagnostics.signal import signal_propagation
     from .inference.laplace import laplace
     from .inference.nuts import nuts
-    from .inference.svi import FitError, svi
+    from .inference.svi import FitError, Interrupted, svi
     from .model import likelihoods, priors
     from .model.bnn import BNN
     from .posterior.base import Posterior
@@ -32,8 +33,10 @@ __all__ = [
     "Correlations",
     "Estimate",
     "FitError",
+    "Interrupted",
     "Posterior",
     "Prediction",
+    "cache_compilations",
     "classification",
     "compare",
     "correlations",
@@ -71,8 +74,10 @@ _HOMES = {
     "Correlations": "diagnostics.correlation",
     "Estimate": "posterior.estimate",
     "FitError": "inference.svi",
+    "Interrupted": "inference.svi",
     "Posterior": "posterior.base",
     "Prediction": "posterior.prediction",
+    "cache_compilations": "compile.cache",
     "compare": "diagnostics.comparison",
     "correlations": "diagnostics.correlation",
     "ensemble": "posterior.ensemble",

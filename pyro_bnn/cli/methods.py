@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 from pyro.infer.autoguide import (
     AutoDelta,
     AutoLowRankMultivariateNormal,
-    AutoMultivariateNormal,
     init_to_value,
 )
 
 from ..diagnostics.comparison import Comparison, compare
-from ..guides import Collapsed, Dropout, Flow, Implicit, MeanField, PerUnit, Tilted
+from ..guides import Collapsed, Dropout, Flow, FullCovariance, Implicit, MeanField, PerUnit, Tilted
 from ..guides.output_layer import find_output_layer
 from ..inference.laplace import laplace
 from ..inference.nuts import nuts
@@ -33,7 +33,7 @@ from .process import tell
 GUIDES: dict[str, Callable[..., Any]] = {
     "mean-field": MeanField,
     "per-unit": PerUnit,
-    "full-covariance": AutoMultivariateNormal,
+    "full-covariance": FullCovariance,
     "low-rank": lambda model: AutoLowRankMultivariateNormal(model, rank=10, init_scale=0.02),
     "gaussian-flow": partial(Flow, base="gaussian"),
     "gamma-flow": partial(Flow, base="generalized_gamma"),
@@ -42,11 +42,15 @@ GUIDES: dict[str, Callable[..., Any]] = {
     "implicit": Implicit,
     "dropout": partial(Dropout, p=0.05),
 }
+COSTLY = ("full-covariance", "gaussian-flow", "gamma-flow", "implicit")
+COSTLY_STEPS = 3000
+"""On a larger network these would go on gaining a little for minutes."""
 TABLE_DROPOUT = {"output.weight": 0.01}
 MAX_FULL_COVARIANCE = 200
 """Latent values beyond which a covariance for each unit takes the full one's place."""
 MAX_FULL_BATCH = 2000
 BATCH_SIZE = 256
+MAX_VALIDATION_ROWS = 2000
 MAX_COLLAPSED_ROWS = 50_000
 # A gradient's work, in rows times latent values.
 LIGHT_WORK = 1e5
@@ -99,31 +103,42 @@ class Plan:
         self, method: str, draws: int | None, seed: int, checkpoint: Path | None = None
     ) -> Posterior:
         """It does not warn of a fit that has not converged: the caller prints the verdict."""
-        model, options = self.job.model_for(method), {"seed": seed, "checkpoint": checkpoint}
+        model, options = (
+            self.job.model_for(method),
+            dict[str, Any](seed=seed, checkpoint=checkpoint),
+        )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*NOT CONVERGED")
             if method == "nuts":
                 return nuts(model, *self.job.train, **self._nuts_settings(draws), **options)
             if method == "laplace":
                 return self._laplace(model, options)
-            guide = GUIDES[method](model)
             if method == "dropout" and self.job.point_model is not None:
-                guide = Dropout(model, p=TABLE_DROPOUT)
-            return self._svi(model, guide, options)
+                return self._stopped_early(model, Dropout(model, p=TABLE_DROPOUT), options)
+            if method in COSTLY and self.description.size > MAX_FULL_COVARIANCE:
+                options["steps"] = COSTLY_STEPS
+            return self._svi(model, GUIDES[method](model), self.job.train, options)
 
-    def _svi(self, model: Any, guide: Any, options: dict[str, Any]) -> Posterior:
+    def _svi(self, model: Any, guide: Any, rows: Any, options: dict[str, Any]) -> Posterior:
         many = self.description.obstacle is None and self.description.rows.count > MAX_FULL_BATCH
         batch_size = BATCH_SIZE if many and not isinstance(guide, Collapsed) else None
-        return svi(model, guide, *self.job.train, batch_size=batch_size, **options)
+        return svi(model, guide, *rows, batch_size=batch_size, **options)
+
+    def _stopped_early(self, model: Any, guide: Any, options: dict[str, Any]) -> Posterior:
+        """Point weights may fit a table's noise, so a seventh of its rows say when to stop."""
+        order = np.random.default_rng(options["seed"]).permutation(self.description.rows.count)
+        parts = np.split(order, [min(len(order) // 7 + 1, MAX_VALIDATION_ROWS)])
+        held, rest = (tuple(column[part] for column in self.job.train) for part in parts)
+        return self._svi(model, guide, rest, options | {"steps": 3000, "validation": held})
 
     def _laplace(self, model: Any, options: dict[str, Any]) -> Posterior:
-        """Around the posterior's mode, which is found first."""
+        if self.job.point_model is None:
+            raise ValueError("the command fits it to tables alone")
         started = time.perf_counter()
-        sites = load_dataset(model, *self.job.train, Parameters(), 0)[0].description.latents
-        start = init_to_value(values={name: site.start for name, site in sites.items()})
-        trained = self._svi(model, AutoDelta(model, init_loc_fn=start), options | {"steps": 3000})
-        at = {n: v[0] for n, v in trained.sample(1, seed=0).items() if n != "noise_scale"}
-        fit = laplace(model, *self.job.train, at={n: at[n] for n in sites if n in at})
+        weights = {name: p.detach() for name, p in model.copy_network().named_parameters()}
+        guide = AutoDelta(model, init_loc_fn=init_to_value(values=weights))
+        trained = self._stopped_early(model, guide, options).sample(1, seed=0)
+        fit = laplace(model, *self.job.train, at={name: trained[name][0] for name in weights})
         fit._diagnostics = replace(fit.diagnostics, seconds=time.perf_counter() - started)
         return fit
 

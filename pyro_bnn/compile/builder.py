@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .graph import INLINE_SIZE, CompileError, Graph, Node, Recording, Ref, Spec, map_arguments
+from .graph import CompileError, Graph, Node, Recording, Ref, Spec, map_arguments
 from .operators import OPERATORS, RANDOM
 
 
@@ -21,13 +21,17 @@ class Builder:
         self._constants: list[Tensor] = []
         self._noise: dict[int, Tensor] = {}
         self._varying: set[int] = set()
+        self._index_of: dict[str, int] = {}
 
     def varies(self, ref: Ref) -> bool:
         """Whether the value depends on an input or on a random draw."""
         return ref.node in self._varying
 
     def _append(self, node: Node) -> int:
+        """Work that is done twice is one node. XLA would merge it too, but not its gradients."""
         index = len(self._nodes)
+        if node.op not in RANDOM and self._index_of.setdefault(repr(node), index) != index:
+            return self._index_of[repr(node)]
         self._nodes.append(node)
         if node.op == "input" or node.op in RANDOM or any(map(self.varies, _read_by(node))):
             self._varying.add(index)
@@ -61,7 +65,9 @@ class Builder:
     def add_constant(self, tensor: Tensor) -> Ref:
         if tensor.layout != torch.strided:
             raise CompileError("sparse tensors have no translation to JAX")
-        if tensor.numel() <= INLINE_SIZE:
+        # A round number is written into the program, where XLA folds it. Any other constant may
+        # come from the data, so it is an argument, and one compilation serves all of its values.
+        if tensor.numel() <= 1 and not (tensor.detach().double() * 4).frac().any():
             return self.add("literal", Spec.of(tensor), tuple(tensor.reshape(-1).tolist()))
         self._constants.append(tensor)
         return self.add("constant", Spec.of(tensor), len(self._constants) - 1)

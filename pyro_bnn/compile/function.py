@@ -83,7 +83,10 @@ def compile_function(
         raise CompileError(
             "two runs recorded different programs, so a changing value passes through Python"
         )
-    if _foreign_random_state() != foreign_state:
+    # Another thread may have moved that state, so it must do so in further runs too.
+    if _foreign_random_state() != foreign_state and all(
+        _moves_foreign_state(function, inputs) for _ in range(5)
+    ):
         raise CompileError("it draws random numbers from NumPy or Python, and not from torch")
     if _repeats_draws(first, second):
         raise CompileError("it seeds torch's generator, so its draws are the same in every call")
@@ -106,6 +109,12 @@ def _gradients(output: Tensor, inputs: list[Tensor]) -> list[Tensor]:
 def _foreign_random_state() -> Any:
     """A coin thrown outside torch may fall the same way twice, but it moves this state."""
     return random.getstate(), [np.asarray(part).tobytes() for part in np.random.get_state()]
+
+
+def _moves_foreign_state(function: Callable[..., Any], inputs: Sequence[Tensor]) -> bool:
+    before = _foreign_random_state()
+    function(*inputs)
+    return _foreign_random_state() != before
 
 
 def _repeats_draws(first: Recording, second: Recording) -> bool:

@@ -9,10 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-# Constants up to this size are written into the program, where XLA folds them. Larger ones are
-# passed as arguments, so that one compilation serves all values of a shape.
-INLINE_SIZE = 1
-
 
 class CompileError(RuntimeError):
     """The function cannot run in XLA, or would compute something else there."""

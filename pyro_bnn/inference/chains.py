@@ -6,13 +6,12 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import torch
 from jax import Array
 from torch import Tensor
 
-from ..compile.backend import jax_device, on_device, to_jax
+from ..compile.backend import on_device, to_jax, tree_from_torch, tree_to_torch
 from ..compile.keys import random_key
 from ..posterior.vectorise import Tensors
 from ..runtime import Pacer, derive_seed, progress_bar
@@ -66,18 +65,11 @@ class _Chain:
     def saved(self) -> Any:
         step, state, kept = self.reached
         with on_device(self.potential.device):
-            leaves = [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(state)]
-            return step, [np.asarray(leaf) for leaf in leaves], _joined(kept)
+            return step, tree_to_torch(state), _joined(kept)
 
     def restore(self, saved: Any) -> None:
-        (step, leaves, kept), device = saved, self.potential.device
-        fresh, tree = jax.tree.flatten(self.reached.state)
-        with on_device(device):
-            leaves = [
-                jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if _is_key(like) else x
-                for x, like in zip(leaves, fresh, strict=True)
-            ]
-            state = jax.device_put(jax.tree.unflatten(tree, leaves), jax_device(device))
+        step, leaves, kept = saved
+        state = tree_from_torch(leaves, self.reached.state, self.potential.device)
         self.reached = _Reached(step, state, (kept,) if kept else ())
 
 
@@ -135,7 +127,3 @@ class Chains:
 
 def _joined(parts: tuple[dict[str, np.ndarray], ...]) -> dict[str, np.ndarray]:
     return {name: np.concatenate([p[name] for p in parts]) for name in parts[0]} if parts else {}
-
-
-def _is_key(leaf: Array) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -95,6 +95,7 @@ def plan_fit(
     is_new = ours and not ours.sites and init is None and loss is None
     tempering = guide.tempering if is_new and isinstance(guide, Guide) else 0
     schedule = Schedule(steps, 0.05 + 1e-3 * rows, tempering, coldest=1 / (rows + 1))
+    schedule.haste = guide.haste if isinstance(guide, Guide) else 1.0
     if steps is None and optimizer is None and init is not None:
         schedule.near = _near_loss(init, parameters, rows)
     if not size:

@@ -39,6 +39,7 @@ class Schedule:
     tempering: int = 0
     """The first steps, over which the likelihood's weight rises from `coldest` to one."""
     coldest: float = 1.0
+    haste: float = 1.0
     converged: bool | None = None
     search_end: int | None = None
     near: float | None = None
@@ -89,7 +90,8 @@ class Schedule:
                 self._cool(step, converged=True)
         elif step >= max(shortest + (self.refit_end or 0), 2 * self.tempering):
             # A flow goes on gaining a little for ever, so a long search must earn its steps.
-            levelled = bool(gain < self.tolerance * max(1, (step / 8000) ** 2)) or overfitting
+            wanted = self.tolerance * max(1, (self.haste * step / 8000) ** 2)
+            levelled = bool(gain < wanted) or overfitting
             if levelled or step >= MAX_SEARCH:
                 self._cool(step, converged=levelled)
 
