@@ -18,7 +18,6 @@ from ..model.data import Data
 from ..model.description import Description
 from ..model.parameters import Parameters
 from ..model.sites import Message, total_log_prob
-from ..objectives.compiling import nudged
 from ..objectives.elbo import run_guide
 
 
@@ -51,6 +50,8 @@ def blind_to_padding(
 
 def can_pad(guide: Callable[..., Any], description: Description, parameters: Parameters) -> bool:
     """Whether the model scores its rows apart, and a trial shows that the guide ignores padding."""
+    from ..objectives.compiling import nudged  # This imports JAX.
+
     if description.obstacle is not None:
         return False
     rows = description.count_rows(description.sample)
