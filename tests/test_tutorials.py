@@ -1,5 +1,6 @@
 """Each tutorial's own code, with short fits. What is asserted holds however short they are."""
 
+import re
 from functools import partial
 
 import pytest
@@ -38,8 +39,8 @@ def follow(tmp_path, monkeypatch):
 
 
 def test_every_tutorial_has_a_test():
-    tested = [int(name.split("_")[1]) for name in globals() if name[5:6].isdigit()]
-    assert tested == list(PAGES)
+    tested = re.findall(r"\btest_(\d+)_", " ".join(globals()))
+    assert list(map(int, tested)) == list(PAGES)
 
 
 def test_1_nuts_learns_the_curve_and_is_unsure_away_from_the_data(follow):
@@ -86,7 +87,7 @@ def test_5_only_a_correlated_posterior_minds_having_its_layers_shuffled(follow):
 
 
 def test_6_abstaining_removes_errors_and_strange_digits(follow):
-    page = follow(6, steps=100, ERROR=0.03)
+    page = follow(6, steps=100)
     wrong, answered = page["wrong"].float(), page["answered"]
     assert wrong[answered].mean() < wrong.mean() < 0.3
     assert page["refused"].float().mean() > 1.5 * (~answered).float().mean()
@@ -103,7 +104,7 @@ def test_7_the_served_module_gives_the_calibrated_prediction(follow, tmp_path):
 
 
 def test_8_each_round_measures_the_peak_of_a_draw_that_fits_the_data(follow):
-    page = follow(8, ROUNDS=3)
+    page = follow(8, steps=200, ROUNDS=3)
     assert len(page["x"]) == 3 + 3
     for _, drawn, x, y, proposal in page["rounds"]:
         assert (drawn(x) - y).abs().max() < 4 * page["NOISE"]
