@@ -1,6 +1,6 @@
 """A CNN that tells which way a bar lies: `pyro-bnn compare models/cnn.py`.
 
-Each image is noise, with a faint row or column somewhere in it. The best classifier is known.
+Each image is noise, with a bright row or column somewhere in it. The best classifier is known.
 """
 
 import pyro.distributions as dist
@@ -9,16 +9,16 @@ from torch import nn
 
 import pyro_bnn as bnn
 
-SIZE, BRIGHTNESS = 6, 1.5
+SIZE, BRIGHTNESS = 5, 3.0
 
 net = nn.Sequential(
-    nn.Conv2d(1, 2, SIZE // 2),
+    nn.Conv2d(1, 4, 3, padding=1),
     nn.ReLU(),
-    nn.AdaptiveAvgPool2d(1),
+    nn.MaxPool2d(SIZE),
     nn.Flatten(),
-    nn.Linear(2, 2),
+    nn.Linear(4, 2),
 )
-model = bnn.BNN(net, bnn.likelihoods.Categorical(), prior=bnn.priors.Normal(2.0))
+model = bnn.BNN(net, bnn.likelihoods.Categorical())
 
 
 def truth(x):

@@ -1,4 +1,5 @@
 import inspect
+import re
 
 import pyro_bnn as bnn
 from scripts import reference
@@ -16,8 +17,10 @@ def test_every_public_name_has_an_entry():
         names += [f"{name}.{each}" for each in thing.__all__] if inspect.ismodule(thing) else [name]
     assert [name for name in names if f"### `bnn.{name}`\n" not in text] == []
     for cls in (bnn.Posterior, bnn.Prediction, bnn.Comparison):
-        members = [name for name in dir(cls) if not name.startswith("_")]
-        assert [name for name in members if f"#### `{cls.__name__}.{name}" not in text] == []
+        entry = text.split(f"### `bnn.{cls.__name__}`")[1].split("\n### ")[0]
+        members = {name for name in dir(cls) if not name.startswith("_")}
+        missing = {name for name in members if not re.search(rf"`(\w+\.)?{name}[`(]", entry)}
+        assert missing == set(reference.INTERNAL.get(cls, []))
 
 
 def test_a_docstring_becomes_paragraphs_and_lists():
@@ -27,11 +30,15 @@ def test_a_docstring_becomes_paragraphs_and_lists():
         Args:
             x: A long
                 one.
-            y: Short.
+            y: Either
+
+                - this;
+                - or that.
 
         Raises:
             ValueError: Rarely.
         """
     assert reference.markdown(docstring) == (
-        "One line.\n\n- `x`: A long one.\n- `y`: Short.\n\nRaises:\n\n- `ValueError`: Rarely."
+        "One line.\n\n- `x`: A long one.\n- `y`: Either\n  - this;\n  - or that.\n\n"
+        "Raises:\n\n- `ValueError`: Rarely."
     )
