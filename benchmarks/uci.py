@@ -45,7 +45,9 @@ def split_of(folder, name, split, validation):
 def score(name, method, split, train, test):
     classes, (x, y) = BUNDLED.get(name), test
     model, point = (table_model(*train, classes, HIDDEN, split, point=p) for p in (False, True))
-    fit = Plan.of(Job(model, train, test, point_model=point)).fit(method, None, split)
+    fit = Plan.of(Job(model, train, test, point_model=point, has_classes=bool(classes))).fit(
+        method, None, split
+    )
     prediction = fit.predict(x, seed=0)
     found = {"log_density": prediction.log_prob(y).mean(), "seconds": fit.diagnostics.seconds}
     if classes:

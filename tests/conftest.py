@@ -1,3 +1,5 @@
+import os
+
 import pyro
 import pytest
 import torch
@@ -6,6 +8,7 @@ from hypothesis import settings
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+os.environ["XDG_CACHE_HOME"] = os.devnull  # Or the command would turn on JAX's cache for all tests.
 
 
 @pytest.fixture(autouse=True)

@@ -142,6 +142,7 @@ def plain():
 guides, FLOW = bnn.guides, {"couplings": 4, "width": 2}
 KINDS = {
     "mean_field": Kind(network, scored),
+    "per_unit": Kind(network, fitted(guides.PerUnit)),
     "full_covariance": Kind(network, fitted(guides.FullCovariance)),
     "tilted": Kind(network, fitted(guides.Tilted)),
     "tilted_normal": Kind(network, fitted(guides.Tilted, tilt=dist.Normal(0.1, 0.2))),
@@ -149,6 +150,7 @@ KINDS = {
     "flow": Kind(plain, fitted(guides.Flow, base="generalized_gamma", **FLOW)),
     "flow_unanchored": Kind(plain, fitted(guides.Flow, anchored=False, **FLOW)),
     "collapsed": Kind(network, fitted(guides.Collapsed)),
+    "collapsed_per_unit": Kind(network, fitted(guides.Collapsed, inner=guides.PerUnit)),
     "collapsed_flow": Kind(network, fitted(guides.Collapsed, inner=partial(guides.Flow, **FLOW))),
     "dropout": Kind(network, fitted(guides.Dropout, p={"2.*": 0.3})),
     "trained_dropout": Kind(network, trained_dropout),

@@ -29,6 +29,8 @@ class Job:
     target_name: str | None = None
     point_model: Callable[..., Any] | None = None
     """For methods that keep a single value of each weight."""
+    has_classes: bool = False
+    """Whether it is a table whose target is a class."""
     notes: list[str] = field(default_factory=list)
     """What the user should know about it. A report lists them."""
 
@@ -81,5 +83,6 @@ def table_job(table: Table, hidden: int, seed: int, *, hold_out: bool) -> Job:
         input_names=schema.input_names,
         target_name=schema.target,
         point_model=table_model(*fitted, classes, hidden, seed, point=True),
+        has_classes=classes is not None,
         notes=[*table.notes, summary],
     )

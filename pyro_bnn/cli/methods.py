@@ -16,7 +16,9 @@ from pyro.infer.autoguide import (
     AutoLowRankMultivariateNormal,
     init_to_value,
 )
+from torch import Tensor
 
+from ..compile.cache import cache_compilations
 from ..diagnostics.comparison import Comparison, compare
 from ..guides import Collapsed, Dropout, Flow, FullCovariance, Implicit, MeanField, PerUnit, Tilted
 from ..guides.output_layer import find_output_layer
@@ -66,6 +68,7 @@ class Plan:
 
     @classmethod
     def of(cls, job: Job) -> "Plan":
+        cache_compilations()
         dataset, parameters = load_dataset(job.model, *job.train, Parameters(), 0)
         collapsible = False
         with suppress(ValueError), parameters.running(0):
@@ -78,6 +81,8 @@ class Plan:
 
     @property
     def recommended(self) -> str:
+        if self.job.has_classes:
+            return "laplace"
         few = self.description.rows.count <= MAX_COLLAPSED_ROWS
         return "collapsed" if self.collapsible and few else "per-unit"
 
@@ -114,7 +119,9 @@ class Plan:
             if method == "laplace":
                 return self._laplace(model, options)
             if method == "dropout" and self.job.point_model is not None:
-                return self._stopped_early(model, Dropout(model, p=TABLE_DROPOUT), options)
+                return self._stopped_early(
+                    model, Dropout(model, p=TABLE_DROPOUT, init_loc=self._start(model)), options
+                )
             if method in COSTLY and self.description.size > MAX_FULL_COVARIANCE:
                 options["steps"] = COSTLY_STEPS
             return self._svi(model, GUIDES[method](model), self.job.train, options)
@@ -123,6 +130,12 @@ class Plan:
         many = self.description.obstacle is None and self.description.rows.count > MAX_FULL_BATCH
         batch_size = BATCH_SIZE if many and not isinstance(guide, Collapsed) else None
         return svi(model, guide, *rows, batch_size=batch_size, **options)
+
+    def _start(self, model: Any) -> dict[str, Tensor]:
+        """The network's weights, and noise that explains all, which a fit must then improve on."""
+        net = model.copy_network()
+        noise = {} if self.job.has_classes else {"noise_scale": net.y_units[1]}
+        return {name: weight.detach() for name, weight in net.named_parameters()} | noise
 
     def _stopped_early(self, model: Any, guide: Any, options: dict[str, Any]) -> Posterior:
         """Point weights may fit a table's noise, so a seventh of its rows say when to stop."""
@@ -135,10 +148,11 @@ class Plan:
         if self.job.point_model is None:
             raise ValueError("the command fits it to tables alone")
         started = time.perf_counter()
-        weights = {name: p.detach() for name, p in model.copy_network().named_parameters()}
-        guide = AutoDelta(model, init_loc_fn=init_to_value(values=weights))
+        guide = AutoDelta(model, init_loc_fn=init_to_value(values=self._start(model)))
         trained = self._stopped_early(model, guide, options).sample(1, seed=0)
-        fit = laplace(model, *self.job.train, at={name: trained[name][0] for name in weights})
+        fit = laplace(
+            model, *self.job.train, at={name: trained[name][0] for name in model.weight_names}
+        )
         fit._diagnostics = replace(fit.diagnostics, seconds=time.perf_counter() - started)
         return fit
 

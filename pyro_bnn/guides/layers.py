@@ -42,7 +42,8 @@ class Layer:
         """The values of `sites` as a matrix, with a row for each unit."""
         weight = self._units_first(values[self.weight])
         return torch.cat(
-            [weight.flatten(1), *(values[n].reshape(-1, 1) for n in self.sites[1:])], 1
+            [weight.reshape(len(weight), -1), *(values[n].reshape(-1, 1) for n in self.sites[1:])],
+            1,
         )
 
     def part(self, matrix: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -94,7 +94,8 @@ class OutputLayer:
             precision = gram + of_prior[:1].diag_embed()
         else:
             precision = features.T @ (weights[:, :, None] * features) + of_prior.diag_embed()
-        tril = torch.linalg.cholesky(precision)
+        tril, failed = torch.linalg.cholesky_ex(precision)  # The plain call would wait for a GPU.
+        tril = torch.where(failed.bool()[:, None, None], torch.nan, tril)
         return Conditional(solve(tril, solve(tril, pull), transposed=True), tril)
 
     def by_output(self, tensor: Tensor) -> Tensor:

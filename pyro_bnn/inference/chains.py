@@ -56,8 +56,7 @@ class _Chain:
             found = {name: np.array(np.asarray(value)[:count]) for name, value in found.items()}
         self.reached = _Reached(step + count, state, (*kept, found) if step >= warmup else kept)
 
-    def run(self, stop: threading.Event) -> None:
-        pacer = Pacer()
+    def run(self, stop: threading.Event, pacer: Pacer) -> None:
         while self.reached.step < self.settings.warmup + self.settings.draws and not stop.is_set():
             with pacer:
                 self.advance(pacer.size)
@@ -95,7 +94,7 @@ class Chains:
         stop, total = threading.Event(), sum(self.settings[:2]) * len(self.chains)
         with progress_bar("nuts", total, progress) as bar, ThreadPoolExecutor(self.threads) as pool:
             try:
-                running = {pool.submit(chain.run, stop) for chain in self.chains}
+                running = {pool.submit(chain.run, stop, Pacer()) for chain in self.chains}
                 while running:
                     meanwhile()
                     done, running = wait(running, _SECONDS_BETWEEN_LOOKS, FIRST_EXCEPTION)

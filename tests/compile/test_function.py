@@ -52,6 +52,22 @@ def test_work_that_is_thrown_away_leaves_no_trace():
     assert record(wasteful, [x]).graph == record(lambda x: [x.sin()], [x]).graph
 
 
+def test_work_that_is_done_twice_is_recorded_once_but_draws_are_not():
+    def twice(x):
+        return [(x.tanh() * torch.randn(3) + x.tanh() * torch.randn(3)).sum()]
+
+    operators = [node.op for node in record(twice, [torch.randn(3)]).graph.nodes.values()]
+    assert (operators.count("tanh"), operators.count("randn")) == (1, 2)
+
+
+def test_a_scalar_from_the_data_is_an_argument():
+    first, second = (
+        record(lambda x, c=c: [x * c], [torch.randn(3)]) for c in torch.tensor([0.31, 7.7])
+    )
+    assert first.graph == second.graph
+    assert [float(constant) for constant in second.constants] == pytest.approx([7.7])
+
+
 def test_float32_programs_can_run_in_float64():
     def function(x, w):
         out = x.new_zeros(4, 2)

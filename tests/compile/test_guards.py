@@ -91,6 +91,16 @@ def test_copying_under_a_changing_mask_compiles():
     assert_compiles(copy_rows, real(6, 2), real(6, 2))
 
 
+def test_a_draw_elsewhere_during_one_recording_is_not_blamed_on_the_function():
+    calls = []
+
+    def function(x):
+        calls.append(random.random() if len(calls) == 1 else None)  # As another thread might.
+        return 2 * x
+
+    assert_compiles(function, real(3))
+
+
 @pytest.mark.parametrize(
     ("draw", "message"),
     [

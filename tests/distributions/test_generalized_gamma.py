@@ -99,6 +99,7 @@ def test_the_cdf_and_entropy_have_their_numerical_gradients(family, values):
 
 
 @both
+@pytest.mark.filterwarnings("ignore:There is a performance drop")  # From torch's Gamma.rsample.
 def test_it_expands_and_maps(family, values):
     distribution = family(*values).expand((3,)).to_event(1)
     draws = torch.vmap(lambda _: distribution.rsample(), randomness="different")(torch.zeros(5))

@@ -17,6 +17,7 @@ import pyro_bnn as bnn
 SMALL = {"couplings": 2, "width": 8}
 OURS = {
     "MeanField": bnn.guides.MeanField,
+    "PerUnit": bnn.guides.PerUnit,
     "FullCovariance": bnn.guides.FullCovariance,
     "Flow": partial(bnn.guides.Flow, **SMALL),
     "Collapsed": bnn.guides.Collapsed,
