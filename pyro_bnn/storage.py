@@ -38,7 +38,7 @@ def write(
         "axis_orders": json.dumps(orders),
         "crc32": _checksum(text, plain),
     }
-    _replace(Path(path).resolve(), safetensors.torch.save(plain, metadata))
+    replace_file(Path(path).resolve(), safetensors.torch.save(plain, metadata))
 
 
 def read(path: PathLike, kind: str, version: int) -> tuple[dict[str, Tensor], Any, int]:
@@ -86,7 +86,8 @@ def _opened(path: PathLike, kind: str, version: int) -> Iterator[tuple[Any, dict
         ) from None
 
 
-def _replace(path: Path, data: bytes) -> None:
+def replace_file(path: Path, data: bytes) -> None:
+    """Whatever happens, `path` holds either all of `data` or what it held before."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path.name}: there is no folder {path.parent}")
     if path.is_dir():

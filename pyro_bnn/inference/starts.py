@@ -58,8 +58,11 @@ def short_fits(dataset: Dataset, x: Any, y: Any, count: int, seed: int) -> list[
         if dataset.loader is None and find_output_layer(dataset.description):
             family = Collapsed
     seeds = [derive_seed(seed, chain) for chain in range(count)]
-    fits = run_together([plan_fit(model, family(model), x, y, steps=_STEPS, seed=s) for s in seeds])
-    return [fit if isinstance(fit, Posterior) else None for fit in fits]
+    try:
+        plans = [plan_fit(model, family(model), x, y, steps=_STEPS, seed=s) for s in seeds]
+    except ValueError:  # NUTS takes some models that these guides refuse.
+        return [None] * count
+    return [fit if isinstance(fit, Posterior) else None for fit in run_together(plans)]
 
 
 def start(

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from ...model.dataset import load_dataset
 from ...model.parameters import Parameters
 from ...model.sites import run, total_log_prob
 from ...model.snapshot import snapshot
+from ...storage import replace_file
 from .cells import Batch, Cell
 from .fingerprint import fingerprint, installation
 
@@ -66,6 +66,4 @@ class Store:
 
     def write(self, key: str, cell: Cell) -> None:
         if self.folder is not None:
-            with tempfile.NamedTemporaryFile("w", dir=self.folder, delete=False) as file:
-                json.dump(cell, file)
-            os.replace(file.name, self.folder / f"{key}.json")
+            replace_file(self.folder / f"{key}.json", json.dumps(cell).encode())
