@@ -99,7 +99,8 @@ def class_entry(cls: type, public: list[Any]) -> Iterator[str]:
         # A guide's own `__new__` takes anything.
         made_by = cls.__init__ if inspect.isfunction(cls.__init__) else cls
         yield f"`{cls.__name__}{signature(made_by, returns=False)}`"
-    yield markdown(cls.__doc__)
+    # A dataclass without a docstring makes one up.
+    yield markdown(ast.get_docstring(definition(cls)))
     bases = [base for base in cls.__mro__[1:] if base in public]
     if bases:
         yield f"It has the members of `{bases[0].__name__}`."
@@ -107,7 +108,7 @@ def class_entry(cls: type, public: list[Any]) -> Iterator[str]:
     left_out.update(*(names for owner, names in INTERNAL.items() if issubclass(cls, owner)))
     own = {name: each for name, each in members(cls).items() if name not in left_out}
     if bare := [name + call for name, (call, doc) in own.items() if not doc]:
-        yield f"It also has {listed(bare)}."
+        yield f"Besides any members below, it has {listed(bare)}."
     for name, (call, doc) in own.items():
         if doc:
             yield f"#### `{cls.__name__}.{name}{call}`"
@@ -137,9 +138,13 @@ def members(cls: type) -> dict[str, tuple[str, str | None]]:
     return {name: each for name, each in found.items() if not name.startswith("_")}
 
 
+def definition(cls: type) -> Any:
+    return ast.parse(inspect.getsource(cls)).body[0]
+
+
 def attributes(cls: type) -> Iterator[tuple[str, str]]:
     """Those whose assignment is followed by a docstring, which only the source holds."""
-    for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(cls)))):
+    for node in ast.walk(definition(cls)):
         if isinstance(node, ast.ClassDef) or getattr(node, "name", None) == "__init__":
             for line, after in pairwise(node.body):
                 match line, after:

@@ -31,10 +31,11 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", PAGES + TUTORIALS, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for path, anchor in links(page):
+    def leads(path, anchor):
         target = page.parent / path if path else page
-        assert target.exists()
-        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    assert [link for link in links(page) if not leads(*link)] == []
 
 
 def test_the_readme_leads_to_every_page():

@@ -11,7 +11,10 @@ from transformers import Dinov2Config, Dinov2Model
 import pyro_bnn as bnn
 from scripts import tutorials
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*NOT CONVERGED")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*NOT CONVERGED",
+    "ignore:__array__ implementation:DeprecationWarning",  # matplotlib reading a tensor
+)
 PAGES = {int(page.name.split("-")[0]): page for page in tutorials.PAGES}
 
 
