@@ -1,4 +1,4 @@
-"""Each tutorial's own code, with short fits. What is asserted holds however short they are."""
+"""Each tutorial's own code, with short fits, and the runner that refreshes the pages."""
 
 import re
 from functools import partial
