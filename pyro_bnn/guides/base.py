@@ -66,6 +66,7 @@ class Guide(nn.Module, ABC):
 
     @property
     def model(self) -> Callable[..., Any]:
+        """The model to pass beside this guide under stock Pyro."""
         return self._model[0]
 
     @property

@@ -32,11 +32,13 @@ class Progress:
     """What a callback of `svi` receives."""
 
     step: int
+    """The steps taken so far."""
     loss: float
     """The mean since the last call."""
     validation: float | None
     """The mean log predictive density of the validation rows."""
     posterior: Posterior
+    """The fit as it stands."""
 
 
 class FitError(FloatingPointError):

@@ -56,8 +56,13 @@ def nuts(
         model: A Pyro model with continuous latent sites and no `pyro.param`, or a `BNN`.
         x: The inputs. A `DataLoader` is read into memory.
         y: The targets.
+        chains: How many, each on a thread of its own.
         warmup: Steps of adaptation in each chain.
         draws: Draws kept from each chain.
+        target_accept: What the step size is tuned to. A higher one takes shorter steps, and
+            diverges less.
+        max_tree_depth: A draw takes at most 2 to this power of gradients.
+        dense_mass: Whether to adapt a full mass matrix, in place of a diagonal one.
         init: A posterior to draw each chain's start from, or values by site. With `"svi"` each
             chain starts from a short variational fit of its own, and with `"prior"` near the middle
             of the prior. The default is `"svi"` for a network of over 200 latent values.
