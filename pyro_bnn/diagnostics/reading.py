@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import bdtr, stdtrit
 
-from ..posterior.estimate import Estimate
+from ..posterior.estimate import Estimate, format_estimate
 from .fit import Fit
 from .loo import MAX_PARETO_K
 from .scores import INTERVAL
@@ -50,17 +50,6 @@ def rank(
     gaps = {fit: Estimate(losses[fit] - losses[best], error(fit, best)) for fit in others}
     behind = {fit: gap for fit, gap in gaps.items() if gap.value > errors * gap.stderr}
     return Ranking([best, *(fit for fit in others if fit not in behind)], behind, errors)
-
-
-def format_estimate(value: float, stderr: float) -> str:
-    """The value to the decimal place of its error's second digit, and at most seven digits."""
-    if not (math.isfinite(value) and 0 < stderr < math.inf):
-        return f"{value:.4g}"
-    size = max(abs(value), stderr)
-    if not 1e-4 <= size < 1e7:
-        return f"{value:.3g} ± {stderr:.2g}"
-    places = max(0, min(1 - math.floor(math.log10(stderr)), 6 - math.floor(math.log10(size))))
-    return f"{value:z.{places}f} ± {stderr:.{places}f}"
 
 
 @dataclass(frozen=True)
@@ -264,10 +253,11 @@ class Reading:
         else:
             start = "{} has the lowest free energy,"
         words = _say(start + " {} nats", best, value) + _standing(ranking)
-        if self._held_out and best in self._held_out.behind:
+        held_out = self._held_out
+        if held_out and best in held_out.behind and held_out.leaders[0] in ranking.behind:
             words += _say(
                 " Yet {} predicts the test rows better: a tighter bound is no promise of that.",
-                self._held_out.leaders[0],
+                held_out.leaders[0],
             )
         shapes = self.table["importance_k"]
         if narrow := [fit for fit in self._sound if shapes[fit.name] > MAX_PARETO_K]:

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
+from ..posterior.estimate import format_estimate
 from .fit import Fit
-from .reading import Reading, format_estimate
+from .reading import Reading
 from .study import Study
 
 WIDTH = 100

@@ -43,7 +43,18 @@ class Estimate(NamedTuple):
         return self.value
 
     def __str__(self) -> str:
-        return f"{self.value:.6g} ± {self.stderr:.2g}" + (" (upper bound)" if self.is_bound else "")
+        return format_estimate(self.value, self.stderr) + " (upper bound)" * self.is_bound
+
+
+def format_estimate(value: float, stderr: float) -> str:
+    """The value to the decimal place of its error's second digit, and at most seven digits."""
+    if not (math.isfinite(value) and 0 < stderr < math.inf):
+        return f"{value:.4g}"
+    size = max(abs(value), stderr)
+    if not 1e-4 <= size < 1e7:
+        return f"{value:.3g} ± {stderr:.2g}"
+    places = max(0, min(1 - math.floor(math.log10(stderr)), 6 - math.floor(math.log10(size))))
+    return f"{value:z.{places}f} ± {stderr:.{places}f}"
 
 
 @dataclass

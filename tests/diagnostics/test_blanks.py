@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import pyro_bnn as bnn
-from pyro_bnn.diagnostics.reading import format_estimate
+from pyro_bnn.posterior.estimate import format_estimate
 
 
 def compare(posteriors, **options):
