@@ -66,7 +66,7 @@ class Reading:
         if not sound:
             return ["No fit has converged, so trust none of these figures yet."]
         if reference not in sound or not self._candidates:
-            return self._verdict_without_reference()
+            return self._verdict_without_reference() + self._unconverged_but_better()
         assert reference is not None
         opening = _say("{} {}. ", reference, _EXACT if reference.is_nuts else "is the reference")
         ranking = self._by_distance(self._candidates)
@@ -208,6 +208,24 @@ class Reading:
         if len(ranking.leaders) == 1:
             return _say("{} predicts the test rows best. {}", ranking.leaders, unchecked)
         return _say("The test rows do not tell {} apart. {}", ranking.leaders, unchecked)
+
+    def _unconverged_but_better(self) -> Words:
+        """Chains that disagree are no posterior, but held-out rows may still vouch for them."""
+        if self._held_out is None:
+            return []
+        best, errors = self._held_out.leaders[0], max(self._held_out.errors, 2)
+        for fit in self._having("test_log_density", self.study.fits):
+            gain = Estimate.of_mean(fit.test_log_prob - best.test_log_prob)
+            error = math.hypot(gain.stderr, fit.test_noise, best.test_noise)
+            if fit not in self._sound and gain.value > errors * error:
+                return _say(
+                    " {} has not converged, but predicts the test rows better than {}, by {} nats "
+                    "a row. It may serve for predictions on rows like these, but not as the truth.",
+                    fit,
+                    best,
+                    format_estimate(gain.value, error),
+                )
+        return []
 
     def _prediction(self) -> Words:
         ranking = self._held_out

@@ -42,6 +42,11 @@ def test_an_unconverged_fit_is_neither_reference_nor_winner(linear):
     text = said(compare(posteriors, test=linear.test))
     assert "a predicts the test rows best. Nothing here checks" in text
     assert "Warning: nuts has not converged: R-hat of the predictions is 1.90" in text
+    assert "nuts has not converged, but predicts" not in said(
+        compare({"a": linear.exact(), "nuts": posteriors["nuts"]}, test=linear.test)
+    )
+    text = said(compare({"b": posteriors["b"], "nuts": posteriors["nuts"]}, test=linear.test))
+    assert "nuts has not converged, but predicts the test rows better than b" in text
     assert "trust none" in said(compare({"nuts": posteriors["nuts"]}))
     assert "No fit can be recommended" in said(compare({"a": linear.exact(), "b": linear.exact()}))
 
