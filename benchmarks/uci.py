@@ -17,7 +17,7 @@ from sklearn import datasets
 
 from pyro_bnn.cli.jobs import Job
 from pyro_bnn.cli.methods import Plan
-from pyro_bnn.cli.network import table_model
+from pyro_bnn.cli.network import Units
 from pyro_bnn.cli.options import HIDDEN, METHODS
 
 UCI = ["concrete", "energy", "yacht", "power"]
@@ -44,10 +44,8 @@ def split_of(folder, name, split, validation):
 
 def score(name, method, split, train, test):
     classes, (x, y) = BUNDLED.get(name), test
-    model, point = (table_model(*train, classes, HIDDEN, split, point=p) for p in (False, True))
-    fit = Plan.of(Job(model, train, test, point_model=point, has_classes=bool(classes))).fit(
-        method, None, split
-    )
+    job = Job.of_rows(Units.of(*train, classes), HIDDEN, split, train, test)
+    fit = Plan.of(job).fit(method, None, split)
     prediction = fit.predict(x, seed=0)
     found = {"log_density": prediction.log_prob(y).mean(), "seconds": fit.diagnostics.seconds}
     if classes:

@@ -18,6 +18,7 @@ ORDER = [
     "distributions",
     "compile",
     "runtime",
+    "capacity",
     "storage",
 ]
 PACKAGE = ROOT / "pyro_bnn"

@@ -84,12 +84,14 @@ def compare(
     if out is not None:
         prepare((out / name for name in Comparison.file_names()), [path], force=force)
     tell(*job.notes)
-    comparison = run_comparison(job, methods, seed, draws=draws, anneal=anneal)
+    comparison, stopped = run_comparison(job, methods, seed, draws=draws, anneal=anneal)
     click.echo(comparison)
     if out is not None:
         title = f"Posteriors compared on {click.format_filename(path.name)}"
         *_, page = comparison.save(out, title=title, notes=job.notes)
         tell(f"\nWrote {page}, with the table and the plots beside it")
+    if stopped:
+        raise KeyboardInterrupt
 
 
 @main.command(short_help="Fit a network to a table, and save it.")

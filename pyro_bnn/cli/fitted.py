@@ -4,18 +4,20 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 
 from ..inference.svi import FitError
 from ..posterior.base import Posterior
 from ..posterior.saving import load, load_extra
-from .jobs import table_job
+from ..posterior.sources import from_draws
+from .jobs import Job, table_job
 from .methods import Plan
+from .network import Units
 from .process import tell
 from .schema import Schema
 from .table import Table
 
 KEY = "table"
+MAX_SAVED_VALUES = 2**23
 VERSION = 1
 """Raise it when the schema or the network changes, and go on reading the older files."""
 
@@ -45,9 +47,12 @@ def fit_and_save(
         "method": method,
         "hidden": hidden,
         "seed": seed,
-        "x": _with_same_moments(table.x),
-        "y": _with_same_moments(table.y),
+        "units": job.units and job.units._asdict(),
+        "warning": facts.verdict if facts.converged is False else None,
     }
+    if method == "collapsed":  # The guide would bring the rows along, and read them for each draw.
+        count = min(max(MAX_SAVED_VALUES // plan.description.size, 100), 1000)
+        posterior = from_draws(job.model, posterior.sample(count, seed=seed), data=job.train)
     posterior.save(out, extra={KEY: saved})
 
 
@@ -55,13 +60,12 @@ def load_fit(path: Path) -> tuple[Posterior, Schema]:
     try:
         saved = _table_part(path)
         schema = Schema.from_json(saved["schema"])
-        rows = Table(np.array(saved["x"]), np.array(saved["y"]), schema, [])
-        job = table_job(rows, saved["hidden"], saved["seed"], hold_out=False)
+        job = Job.of_rows(Units(**saved["units"]), saved["hidden"], saved["seed"], None, None)
         posterior = load(path, job.model_for(saved["method"]))
     except (KeyError, TypeError) as error:
         raise click.ClickException(f"{path} is damaged: {error!r}") from error
-    if posterior.diagnostics.converged is False:
-        tell(f"Warning: the fit in {path} is {posterior.diagnostics.verdict}")
+    if saved.get("warning"):
+        tell(f"Warning: the fit in {path} is {saved['warning']}")
     return posterior, schema
 
 
@@ -74,8 +78,3 @@ def _table_part(path: Path) -> dict[str, Any]:
     if extra[KEY]["version"] > VERSION:
         raise ValueError(f"{path} was saved by a later release: upgrade pyro-bnn")
     return extra[KEY]
-
-
-def _with_same_moments(rows: np.ndarray) -> list[Any]:
-    """Two rows with these means and spreads, which are all that the network takes from its rows."""
-    return [(rows.mean(0) + side * rows.std(0)).tolist() for side in (-1, 1)]

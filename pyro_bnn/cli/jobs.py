@@ -2,7 +2,7 @@
 
 import runpy
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from ..runtime import derive_seed, seeded
 from ..singular import PROBLEMS, Problem
-from .network import table_model
+from .network import Units, table_model
 from .process import SCRIPTS
 from .table import Table
 
@@ -29,10 +29,19 @@ class Job:
     target_name: str | None = None
     point_model: Callable[..., Any] | None = None
     """For methods that keep a single value of each weight."""
-    has_classes: bool = False
-    """Whether it is a table whose target is a class."""
+    units: Units | None = None
+    """A table's."""
     notes: list[str] = field(default_factory=list)
     """What the user should know about it. A report lists them."""
+
+    @classmethod
+    def of_rows(cls, units: Units, hidden: int, seed: int, train: Any, test: Any) -> "Job":
+        model, point = (table_model(units, hidden, seed, point=each) for each in (False, True))
+        return cls(model, train, test, point_model=point, units=units)
+
+    @property
+    def has_classes(self) -> bool:
+        return self.units is not None and self.units.classes is not None
 
     def model_for(self, method: str) -> Callable[..., Any]:
         return (self.point_model if method in ("dropout", "laplace") else None) or self.model
@@ -76,13 +85,6 @@ def table_job(table: Table, hidden: int, seed: int, *, hold_out: bool) -> Job:
     inputs = f"{x.shape[1]:,} input{'s' * (x.shape[1] > 1)}"
     summary = f"{len(train):,} rows to fit{to_test}; {inputs} and {hidden:,} hidden units"
     fitted, classes = (x[train], y[train]), None if schema.classes is None else len(schema.classes)
-    return Job(
-        table_model(*fitted, classes, hidden, seed),
-        fitted,
-        (x[test], y[test]),
-        input_names=schema.input_names,
-        target_name=schema.target,
-        point_model=table_model(*fitted, classes, hidden, seed, point=True),
-        has_classes=classes is not None,
-        notes=[*table.notes, summary],
-    )
+    job = Job.of_rows(Units.of(*fitted, classes), hidden, seed, fitted, (x[test], y[test]))
+    notes = [*table.notes, summary]
+    return replace(job, input_names=schema.input_names, target_name=schema.target, notes=notes)

@@ -3,7 +3,6 @@
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +20,8 @@ from torch import Tensor
 from ..compile.cache import cache_compilations
 from ..diagnostics.comparison import Comparison, compare
 from ..guides import Collapsed, Dropout, Flow, FullCovariance, Implicit, MeanField, PerUnit, Tilted
-from ..guides.output_layer import find_output_layer
+from ..guides.collapsed import MAX_FULL_COVARIANCE
+from ..guides.output_layer import is_cheap_to_collapse
 from ..inference.laplace import laplace
 from ..inference.nuts import nuts
 from ..inference.svi import FitError, svi
@@ -48,12 +48,9 @@ COSTLY = ("full-covariance", "gaussian-flow", "gamma-flow", "implicit")
 COSTLY_STEPS = 3000
 """On a larger network these would go on gaining a little for minutes."""
 TABLE_DROPOUT = {"output.weight": 0.01}
-MAX_FULL_COVARIANCE = 200
-"""Latent values beyond which a covariance for each unit takes the full one's place."""
 MAX_FULL_BATCH = 2000
 BATCH_SIZE = 256
 MAX_VALIDATION_ROWS = 2000
-MAX_COLLAPSED_ROWS = 50_000
 # A gradient's work, in rows times latent values.
 LIGHT_WORK = 1e5
 MEDIUM_WORK = 1e6
@@ -64,16 +61,14 @@ MAX_NUTS_WORK = 6e6
 class Plan:
     job: Job
     description: Description
-    collapsible: bool
+    collapses: bool
 
     @classmethod
     def of(cls, job: Job) -> "Plan":
         cache_compilations()
         dataset, parameters = load_dataset(job.model, *job.train, Parameters(), 0)
-        collapsible = False
-        with suppress(ValueError), parameters.running(0):
-            collapsible = bool(find_output_layer(dataset.description))
-        return cls(job, dataset.description, collapsible)
+        with parameters.running(0):
+            return cls(job, dataset.description, is_cheap_to_collapse(dataset.description))
 
     @property
     def work(self) -> int:
@@ -83,8 +78,7 @@ class Plan:
     def recommended(self) -> str:
         if self.job.has_classes:
             return "laplace"
-        few = self.description.rows.count <= MAX_COLLAPSED_ROWS
-        return "collapsed" if self.collapsible and few else "per-unit"
+        return "collapsed" if self.collapses else "per-unit"
 
     def default_methods(self) -> list[str]:
         small = self.description.size <= MAX_FULL_COVARIANCE
@@ -97,7 +91,7 @@ class Plan:
             methods.append("collapsed")
         if self.work <= MAX_NUTS_WORK:
             return [*methods, "nuts"]
-        self.note("NUTS would take long on this many rows; --method nuts runs it")
+        self.note("NUTS would take long on this many rows and weights; --method nuts runs it")
         return methods
 
     def note(self, line: str) -> None:
@@ -177,23 +171,33 @@ def run_comparison(
     *,
     draws: int | None = None,
     anneal: bool | None = None,
-) -> Comparison:
-    """A method that fails is reported and left out, so that the others' work is not lost."""
+) -> tuple[Comparison, bool]:
+    """The comparison, and whether Ctrl-C cut it short.
+
+    A method that fails or is stopped is reported and left out, so that the others' work is kept.
+    """
     try:
         plan = Plan.of(job)
     except (TypeError, ValueError) as error:
         raise click.ClickException(str(error)) from error
-    posteriors = {}
+    posteriors: dict[str, Posterior] = {}
+    stopped = False
     for method in dict.fromkeys(methods or plan.default_methods()):
         try:
             posteriors[method] = plan.fit(method, draws, seed)
-        except (FitError, ValueError) as error:
-            plan.note(f"{method} failed: {error}")
+        except (FitError, MemoryError, ValueError) as error:
+            plan.note(f"{method} failed: {str(error) or 'there is not enough memory'}")
             continue
+        except KeyboardInterrupt:
+            if not posteriors:
+                raise
+            plan.note(f"Ctrl-C stopped {method}, so only the fits before it are compared")
+            stopped = True
+            break
         tell(f"fitted {method} in {posteriors[method].diagnostics.seconds:.1f} s")
     if not posteriors:
         raise click.ClickException("no method could be fitted")
-    return compare(
+    comparison = compare(
         posteriors,
         test=job.test,
         truth=job.truth,
@@ -202,3 +206,4 @@ def run_comparison(
         input_names=job.input_names,
         target_name=job.target_name,
     )
+    return comparison, stopped

@@ -1,7 +1,7 @@
 """The model that the command fits to a table."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyro.distributions as dist
@@ -13,8 +13,32 @@ from ..model.bnn import BNN
 from ..runtime import seeded
 
 START_GAIN = 2.5
+MANY_INPUTS = 32
+"""Beyond these, each input has a prior scale of its own, or a guide takes signal for noise."""
 MIN_NOISE = 1e-3
 """As a share of the target's spread. Rows that repeat exactly would draw the noise to zero."""
+
+
+class Units(NamedTuple):
+    """All that the model takes from a table's rows."""
+
+    x_mean: list[float]
+    x_scale: list[float]
+    y_mean: float
+    y_scale: float
+    classes: int | None
+
+    @classmethod
+    def of(cls, x: np.ndarray, y: np.ndarray, classes: int | None) -> "Units":
+        target = (0.0, 1.0) if classes else (float(y.mean()), float(_spread(y)))
+        return cls(x.mean(0).tolist(), _spread(x).tolist(), *target, classes)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """float32, unless a column's spread lies in digits or exponents that it drops."""
+        mean, scale = np.array([*self.x_mean, self.y_mean]), np.array([*self.x_scale, self.y_scale])
+        plain = (abs(mean) < 300 * scale) & (abs(np.log10(scale)) < 9)
+        return torch.float32 if plain.all() else torch.float64
 
 
 class TableNetwork(nn.Module):
@@ -27,14 +51,13 @@ class TableNetwork(nn.Module):
     x_scale: Tensor
     y_units: Tensor
 
-    def __init__(
-        self, x: np.ndarray, hidden: int, outputs: int, y_units: tuple[float, float]
-    ) -> None:
+    def __init__(self, units: Units, hidden: int) -> None:
         super().__init__()
-        self.register_buffer("x_mean", torch.tensor(x.mean(0)))
-        self.register_buffer("x_scale", torch.tensor(_spread(x)))
-        self.register_buffer("y_units", torch.tensor(y_units, dtype=torch.float64))
-        self.hidden, self.output = nn.Linear(x.shape[1], hidden), nn.Linear(hidden, outputs)
+        self.register_buffer("x_mean", torch.tensor(units.x_mean, dtype=units.dtype))
+        self.register_buffer("x_scale", torch.tensor(units.x_scale, dtype=units.dtype))
+        self.register_buffer("y_units", torch.tensor(units[2:4], dtype=units.dtype))
+        self.hidden = nn.Linear(len(units.x_mean), hidden)
+        self.output = nn.Linear(hidden, units.classes or 1)
 
     def features(self, x: Tensor) -> Tensor:
         return self.hidden((x - self.x_mean) / self.x_scale).tanh()
@@ -49,13 +72,13 @@ class TableNetwork(nn.Module):
 class VaryingNoise(TableNetwork):
     """It gives a mean and its noise. The two layers are apart, so that `Collapsed` applies."""
 
-    def __init__(self, x: np.ndarray, hidden: int, y_units: tuple[float, float]) -> None:
-        super().__init__(x, hidden, 1, y_units)
+    def __init__(self, units: Units, hidden: int) -> None:
+        super().__init__(units, hidden)
         self.noise = nn.Linear(hidden, 1)
         self.noise.weight.data /= 10
         nn.init.constant_(self.noise.bias, -1.0)
         # A guide switches off most of the units that start as near-linear copies of one another.
-        nn.init.normal_(self.hidden.weight, std=START_GAIN / x.shape[1] ** 0.5)
+        nn.init.normal_(self.hidden.weight, std=START_GAIN / len(units.x_mean) ** 0.5)
         nn.init.normal_(self.hidden.bias, std=START_GAIN)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -71,40 +94,22 @@ class GivenNoise(likelihoods.Likelihood):
         return dist.Normal(*output.chunk(2, -1))
 
 
-def table_model(
-    x: np.ndarray,
-    y: np.ndarray,
-    classes: int | None,
-    hidden: int,
-    seed: int,
-    *,
-    point: bool = False,
-) -> BNN:
-    """Of the rows, it reads only each column's mean and standard deviation.
-
-    With `point` it has a fixed prior and one noise level, for methods that keep a single value of
-    each weight. Those would shrink a learned prior, and a noise for each row, to nothing.
-    """
-    prior: Any = priors.Normal(1.0) if point else priors.Hierarchical()
-    units = (0.0, 1.0) if classes else (float(y.mean()), float(_spread(y)))
-    dtype = _precision(x if classes else np.column_stack([x, y]))
+def table_model(units: Units, hidden: int, seed: int, *, point: bool = False) -> BNN:
+    """With `point` it has a fixed prior and one noise level, for methods that keep a single value
+    of each weight. Those would shrink a learned prior, and a noise for each row, to nothing."""
     with seeded(seed):
-        if classes or point:
-            net = TableNetwork(x, hidden, classes or 1, units).to(dtype)
-            noise = dist.LogNormal(math.log(units[1]) - 1, 2.0)
-            likelihood = likelihoods.Categorical() if classes else likelihoods.Gaussian(noise)
-            return BNN(net, likelihood, prior=prior)
-        # The weights of the noise have a latent scale, so it varies only as far as the data ask.
-        prior = {"*": prior, "noise.bias": priors.Normal(2.0, loc=-1.0)}
-        return BNN(VaryingNoise(x, hidden, units).to(dtype), GivenNoise(), prior=prior)
+        net = (TableNetwork if units.classes or point else VaryingNoise)(units, hidden)
+    per_input = len(units.x_mean) > MANY_INPUTS
+    prior: Any = {"*": priors.Hierarchical(), "hidden.*": priors.Hierarchical(per_input=per_input)}
+    likelihood: likelihoods.Likelihood
+    if units.classes:
+        likelihood = likelihoods.Categorical()
+    elif point:
+        likelihood = likelihoods.Gaussian(dist.LogNormal(math.log(units.y_scale) - 1, 2.0))
+    else:  # The weights of the noise have a latent scale, so it varies only as far as the data ask.
+        likelihood, prior["noise.bias"] = GivenNoise(), priors.Normal(2.0, loc=-1.0)
+    return BNN(net.to(units.dtype), likelihood, prior=priors.Normal(1.0) if point else prior)
 
 
 def _spread(columns: np.ndarray) -> np.ndarray:
     return np.where(np.ptp(columns, axis=0) > 0, columns.std(0), 1)
-
-
-def _precision(columns: np.ndarray) -> torch.dtype:
-    """float32, unless a column's spread lies in digits or exponents that it drops."""
-    spread = _spread(columns)
-    plain = (abs(columns.mean(0)) < 300 * spread) & (abs(np.log10(spread)) < 9)
-    return torch.float32 if plain.all() else torch.float64

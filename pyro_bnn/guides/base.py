@@ -36,6 +36,8 @@ class Guide(nn.Module, ABC):
     """The steps over which a new fit brings the likelihood in, so that it follows several modes."""
     needs_all_rows = False
     """Whether `draw` reads the data, and so cannot be trained in minibatches."""
+    draw_elements = 0
+    """The size of the largest tensor that a draw makes, where that exceeds the model's own."""
     scoring_work = 0
     """What a draw's log density costs the free energy, in rows times latent values."""
     trains_on_bound = True

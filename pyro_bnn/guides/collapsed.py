@@ -9,6 +9,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from ..capacity import require_memory
 from ..model.data import Data, as_called
 from ..model.description import Description
 from ..model.snapshot import snapshot
@@ -53,6 +54,13 @@ class Collapsed(Guide):
             self.layer = find_output_layer(description)
         except ValueError as error:
             raise ValueError(f"Collapsed does not apply to this model: {error}") from None
+        self.draw_elements = self.layer.elements(description.rows.count)
+        require_memory(
+            f"Collapsed on {description.rows.count:,} rows of {self.layer.width:,} features",
+            6 * 8 * self.draw_elements,
+            self.layer.gain.device,
+            "use PerUnit or MeanField, with batch_size=",
+        )
         zeros = self.layer.zeros
         model = pyro.poutine.block(pyro.condition(description.model, zeros), hide=list(zeros))
         sites = {name: site for name, site in description.sites.items() if name not in zeros}

@@ -47,11 +47,12 @@ class Layer:
         )
 
     def part(self, matrix: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The inverse of `join`, for values in the shapes of `like`."""
-        shape = self._units_first(like[self.weight]).shape
-        weight = matrix[:, : shape[1:].numel()].reshape(shape).movedim(0, self.unit_axis or 0)
-        parts = zip(self.sites, (weight, matrix[:, -1]), strict=False)
-        return {name: value.reshape(like[name].shape) for name, value in parts}
+        """The inverse of `join`, for values in the shapes of `like`. Leading axes are kept."""
+        shape, lead = self._units_first(like[self.weight]).shape, matrix.shape[:-2]
+        weight = matrix[..., : shape[1:].numel()].reshape(lead + shape)
+        weight = weight.movedim(len(lead), len(lead) + (self.unit_axis or 0))
+        parts = zip(self.sites, (weight, matrix[..., -1]), strict=False)
+        return {name: value.reshape(lead + like[name].shape) for name, value in parts}
 
     def _units_first(self, weight: Tensor) -> Tensor:
         return (
@@ -136,7 +137,8 @@ class Layers(TorchFunctionMode):
             place = sum(size > 1 for size in weight.shape[:axis])
             unit_axis = stored[-1 - place if flipped else place]
         self.layers[name] = Layer(name, unit_axis, **layout)
-        self.signals[name] = x.square().mean(), output.var(correction=0)
+        if x.layout == torch.strided:
+            self.signals[name] = x.square().mean(), output.var(correction=0)
         self._outputs[id(output)] = name, output
 
     def _add_bias(self, product: Any, others: list[Any], output: Tensor) -> None:
@@ -148,4 +150,5 @@ class Layers(TorchFunctionMode):
         taken = {*self.layers, *(each.bias for each in self.layers.values())}
         if layer.bias is None and bias not in taken and self.values[bias].numel() == units:
             self.layers[layer.weight] = replace(layer, bias=bias)
-            self.signals[layer.weight] = self.signals[layer.weight][0], output.var(correction=0)
+            if (signal := self.signals.get(layer.weight)) is not None:
+                self.signals[layer.weight] = signal[0], output.var(correction=0)

@@ -15,6 +15,9 @@ from ..model.description import Description
 from ..model.sites import Message, element_log_prob, is_deterministic, run
 from .products import Product, Uses
 
+CHEAP_WORK = 51 * 51 * (50_000 + 51)
+"""That of 50 units and a bias on 50,000 rows."""
+
 
 class Conditional(NamedTuple):
     """For each output, a normal distribution over its weights and then its bias, in float64."""
@@ -37,6 +40,15 @@ class OutputLayer:
     transposed: bool
     """Whether the weight is stored (outputs, features)."""
     shared: bool = False
+
+    @property
+    def width(self) -> int:
+        """The features of each output, with any bias."""
+        return sum(zero.numel() for zero in self.zeros.values()) // len(self.gain)
+
+    def elements(self, rows: int) -> int:
+        """Those of the largest tensors that one draw's conditional makes."""
+        return (1 if self.shared else len(self.gain)) * self.width * (rows + self.width)
 
     def run(
         self, model: Callable[..., Any], data: Data, values: Mapping[str, Tensor]
@@ -132,6 +144,15 @@ def find_output_layer(description: Description) -> OutputLayer:
     raise ValueError(
         reasons[0] if reasons else "no latent weight multiplies the features by `@` or `F.linear`"
     )
+
+
+def is_cheap_to_collapse(description: Description) -> bool:
+    """Whether there is such a layer, and solving it takes a step only some milliseconds."""
+    try:
+        layer = find_output_layer(description)
+    except ValueError:
+        return False
+    return layer.elements(description.rows.count) * layer.width <= CHEAP_WORK
 
 
 class _NotLinear(Exception):

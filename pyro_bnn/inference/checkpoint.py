@@ -4,7 +4,8 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -37,6 +38,17 @@ class Interrupted(KeyboardInterrupt):
             message += ". The work so far is this error's posterior, and bnn.Interrupted.latest"
         super().__init__(message)
         self.posterior = posterior
+
+
+@contextmanager
+def interruptible(method: str) -> Iterator[None]:
+    """Ctrl-C raises `Interrupted` even while a run is being set up."""
+    try:
+        yield
+    except Interrupted:
+        raise
+    except KeyboardInterrupt:
+        raise Interrupted(f"{method} was interrupted before its first step") from None
 
 
 class Checkpoint:

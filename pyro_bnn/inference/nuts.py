@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..capacity import require_memory
 from ..model.data import Data
 from ..model.dataset import Dataset, load_dataset
 from ..model.description import BLOCK_ELEMENTS
@@ -23,10 +24,11 @@ from ..posterior.exact import ExactPosterior
 from ..posterior.vectorise import Tensors, map_draws
 from ..runtime import derive_seed, require_count, resolve_seed
 from ..storage import PathLike
-from .checkpoint import Checkpoint, Interrupted
+from .checkpoint import Checkpoint, Interrupted, interruptible
 from .identity import identify
 
 
+@interruptible("nuts")
 def nuts(
     model: Callable[..., Any],
     x: Any = None,
@@ -103,6 +105,13 @@ def nuts(
     dataset, parameters = load_dataset(model, x, y, Parameters(), derive_seed(seed, 0))
     sites = [sites] if isinstance(sites, str) else list(sites)
     _require_samplable(dataset, parameters, sites)
+    size = dataset.description.size
+    require_memory(
+        f"NUTS with {chains * settings.draws:,} draws of {size:,} values",
+        3 * 8 * chains * size * (settings.draws + settings.dense_mass * size),
+        torch.device("cpu"),
+        "take fewer chains or draws, or fit a guide" + "; or drop dense_mass" * settings.dense_mass,
+    )
     saved = None
     if file is not None:
         options = settings._asdict() | {"dtype": str(dtype), "chains": chains, "centred": centred}

@@ -12,8 +12,10 @@ import torch
 from pyro.optim import PyroOptim
 from pyro.poutine.guide import GuideMessenger
 
+from ..capacity import require_memory
 from ..guides import Guide
 from ..model.dataset import Dataset, load_dataset, split_pair
+from ..model.description import Description
 from ..model.parameters import Parameters
 from ..model.sites import Message
 from ..model.snapshot import snapshot
@@ -67,6 +69,8 @@ def plan_fit(
     batches = make_batches(dataset, batch_size, derive_seed(seed, 1))
     if ours and ours.needs_all_rows and (batches.scale != 1 or dataset.loader is not None):
         raise ValueError(f"{type(guide).__name__} needs all rows at each step, in memory")
+    if dataset.loader is None:
+        _require_memory(dataset.description, batches.scale)
     parameters, drawn = _set_up(guide, dataset, parameters, init, derive_seed(seed, 2))
     enumerating = isinstance(loss, pyro.infer.TraceEnum_ELBO)
     dataset.description.require_covered_by(drawn, enumerating=enumerating)
@@ -102,6 +106,14 @@ def plan_fit(
         schedule = Schedule(0, tolerance=0, converged=True)
     lr = lr or (guide.lr if isinstance(guide, Guide) else None) or default_lr(max(size, 1))
     return Fit(training, schedule, lr, held_out, started, engine, reason)
+
+
+def _require_memory(description: Description, scale: float) -> None:
+    """A step holds at least its largest activation, what that came from, and their gradients."""
+    like = next(iter(description.sites.values())).typical
+    rows = round(description.rows.count / scale)
+    size = 4 * rows * description.row_cost * like.element_size()
+    require_memory(f"a step on {rows:,} rows", size, like.device, "pass a smaller batch_size=")
 
 
 def _with_rate(optimizer: Any, lr: float | None) -> Any:

@@ -1,7 +1,6 @@
 """Where the chains of NUTS start, and the coordinates that they move in."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,9 +8,9 @@ from torch import Tensor
 from torch.distributions import Cauchy, Laplace, Normal, StudentT
 
 from ..distributions.tools import is_real, typical_value, unwrap
-from ..guides import Collapsed, Guide, PerUnit
+from ..guides import Collapsed, PerUnit
 from ..guides.layers import find_layers
-from ..guides.output_layer import find_output_layer
+from ..guides.output_layer import is_cheap_to_collapse
 from ..model.data import Data
 from ..model.dataset import Dataset
 from ..model.description import Description
@@ -53,10 +52,9 @@ def short_fits(dataset: Dataset, x: Any, y: Any, count: int, seed: int) -> list[
     From the prior, a chain may spend its whole warm-up taking part of the signal for noise.
     """
     model = dataset.model
-    family: type[Guide] = PerUnit
-    with suppress(ValueError), Parameters().running(0):
-        if dataset.loader is None and find_output_layer(dataset.description):
-            family = Collapsed
+    with Parameters().running(0):
+        collapses = dataset.loader is None and is_cheap_to_collapse(dataset.description)
+    family = Collapsed if collapses else PerUnit
     seeds = [derive_seed(seed, chain) for chain in range(count)]
     try:
         plans = [plan_fit(model, family(model), x, y, steps=_STEPS, seed=s) for s in seeds]

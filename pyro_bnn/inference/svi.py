@@ -6,7 +6,7 @@ from typing import Any
 
 from ..posterior.base import Posterior
 from ..storage import PathLike
-from .checkpoint import Checkpoint, Interrupted
+from .checkpoint import Checkpoint, Interrupted, interruptible
 from .fit import FitError, Progress
 from .planning import plan_fit
 from .resuming import identify_fit
@@ -14,6 +14,7 @@ from .resuming import identify_fit
 __all__ = ["FitError", "Interrupted", "Progress", "svi"]
 
 
+@interruptible("svi")
 def svi(
     model: Callable[..., Any],
     guide: Callable[..., Any],

@@ -120,9 +120,13 @@ class Hierarchical(Prior):
     """Normal weights of the default scale times `s`, with one latent `s` for each layer.
 
     The site of `s` is `"<layer>.prior_scale"`. Its prior `scale` is `LogNormal(0, 1)` by default.
+
+    With `per_input`, a matrix or kernel also has a factor for each input, along its axis 1. That
+    is `"<layer>.input_scale"`, under `LogNormal(0, 1)`; it lets a layer ignore most of its inputs.
     """
 
     scale: Any = None
+    per_input: bool = False
 
     def __post_init__(self) -> None:
         if self.scale is not None and not hasattr(self.scale, "log_prob"):
@@ -132,6 +136,10 @@ class Hierarchical(Prior):
         zero, one = weight.number(0.0), weight.number(1.0)
         hyperprior = dist.LogNormal(zero, one) if self.scale is None else cast(self.scale, zero)
         scale = weight.layer_latent("prior_scale", hyperprior)
+        if self.per_input and weight.value.dim() > 1:
+            each = dist.LogNormal(zero, one).expand(weight.value.shape[1:2]).to_event(1)
+            factors = weight.layer_latent("input_scale", each)
+            scale = scale * factors.reshape(-1, *[1] * (weight.value.dim() - 2))
         return dist.Normal(zero, scale * weight.scale)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
+from safetensors.torch import load_file
 
 import pyro_bnn as bnn
 from pyro_bnn.cli import main, methods
@@ -138,3 +139,14 @@ def test_a_bad_path_or_file_is_refused_before_any_work_and_nothing_is_lost(
         assert result.exit_code != 0
         assert message in result.stderr
     assert [path.read_bytes() for path in kept] == before
+
+
+def test_the_default_fit_of_centred_columns_opens_again_and_holds_no_rows(tmp_path):
+    x = np.linspace(-1, 1, 37)
+    made = fit(tmp_path, pd.DataFrame({"x": x, "y": x**3}), "--target", "y", steps=20)
+    assert "fitted collapsed" in made.told
+    assert not any(37 in tensor.shape for tensor in load_file(made.saved).values())
+    expected = made.posterior.predict(x[:, None], seed=0).mean.numpy().ravel()
+    assert predict(made.saved, made.table)[0]["y_mean"].to_numpy() == pytest.approx(
+        expected, abs=1e-4
+    )

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from cases import quick_fit
 
 from pyro_bnn.cli.jobs import Job
-from pyro_bnn.cli.methods import Plan
-from pyro_bnn.cli.network import table_model
+from pyro_bnn.cli.methods import Plan, run_comparison
+from pyro_bnn.cli.network import Units
 
 
 def plan(x, y, hidden=50, classes=None):
-    model, point = (table_model(x, y, classes, hidden, 0, point=p) for p in (False, True))
-    return Plan.of(Job(model, (x, y), (x, y), point_model=point, has_classes=bool(classes)))
+    return Plan.of(Job.of_rows(Units.of(x, y, classes), hidden, 0, (x, y), (x, y)))
 
 
 def test_the_recommended_fit_finds_noise_that_varies():
@@ -44,11 +44,33 @@ def test_point_weights_do_not_fit_pure_noise(method):
 def test_precision_follows_the_digits_that_a_column_needs(shift, unit, dtype):
     x = np.random.default_rng(0).normal(size=(20, 2))
     odd = shift + unit * x
-    assert table_model(odd, x[:, 0], None, 3, 0).dtype is dtype
-    assert table_model(x, odd[:, 0], None, 3, 0).dtype is dtype
+    assert Units.of(odd, x[:, 0], None).dtype is dtype
+    assert Units.of(x, odd[:, 0], None).dtype is dtype
 
 
 def test_classes_and_very_many_rows_have_their_own_recommendation():
     x = np.random.default_rng(0).normal(size=(60_000, 2))
     assert plan(x[:50], (x[:50, 0] > 0).astype(int), 3, classes=2).recommended == "laplace"
-    assert plan(x, x[:, 0], 3).recommended == "per-unit"
+    assert plan(x, x[:, 0]).recommended == plan(x[:50], x[:50, 0], 600).recommended == "per-unit"
+
+
+def test_a_wide_table_finds_its_few_inputs():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(700, 100))
+    y = 2 * x[:, 0] - x[:, 1] + 0.3 * rng.normal(size=700)
+    mean = plan(x[:200], y[:200]).fit("collapsed", None, 0).predict(x[200:], draws=100, seed=0).mean
+    assert np.std(mean.numpy().ravel() - y[200:]) < 0.5  # Least squares gives 0.43.
+
+
+def test_ctrl_c_keeps_the_fits_that_are_finished(monkeypatch):
+    def fit(self, method, draws, seed):
+        if method == "nuts":
+            raise KeyboardInterrupt
+        return quick_fit(self.job.model, *self.job.train)
+
+    monkeypatch.setattr(Plan, "fit", fit)
+    x = np.random.default_rng(0).normal(size=(20, 2))
+    job = plan(x, x[:, 0], 2).job
+    comparison, stopped = run_comparison(job, ["mean-field", "nuts", "tilted"], 0)
+    assert (list(comparison.table.index), stopped) == (["mean-field"], True)
+    assert "Ctrl-C stopped nuts" in job.notes[-1]

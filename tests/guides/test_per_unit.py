@@ -75,3 +75,20 @@ def test_parting_a_layer_undoes_joining_it(shape, data):
     matrix = layer.join(values)
     torch.testing.assert_close(matrix[:, :-1].sum(1), layer.by_unit(values["w"]))
     torch.testing.assert_close(layer.part(matrix, values), values)
+
+
+def test_stock_pyro_may_vectorise_its_particles():
+    def model(x, y):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([3, 4]).to_event(2))
+        mean = (x @ (w.squeeze(-3) if w.dim() > 2 else w)).tanh().sum(-1)
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    x, y, guide = torch.randn(9, 3), torch.randn(9), PerUnit(model)
+    guide(x, y)
+    assert guide.blocks
+    losses = [
+        pyro.infer.Trace_ELBO(200, 1, vectorize_particles=each).loss(model, guide, x, y)
+        for each in (True, False)
+    ]
+    assert losses[0] == pytest.approx(losses[1], abs=1.0)

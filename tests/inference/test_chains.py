@@ -10,6 +10,7 @@ import torch
 from cases import Linear, mlp, regression
 
 import pyro_bnn as bnn
+from pyro_bnn import capacity
 from pyro_bnn.inference import chains, starts
 from pyro_bnn.model.dataset import load_dataset
 from pyro_bnn.model.parameters import Parameters
@@ -114,3 +115,30 @@ def test_ctrl_c_keeps_the_draws_so_far_and_the_run_resumes_to_the_unbroken_resul
         assert resumed.diagnostics.r_hat == whole.diagnostics.r_hat
     with pytest.raises(ValueError, match="another run: it has warmup=100, not 50"):
         run(checkpoint=path, warmup=50)
+
+
+def test_a_sparse_product_is_no_obstacle():
+    def model(y):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([3, 1]).to_event(2))
+        pyro.sample("y", dist.Normal(torch.eye(3).to_sparse() @ w, 1.0).to_event(2), obs=y)
+
+    assert network_sites(model, None, torch.ones(3, 1)) == {}
+
+
+def test_jobs_beyond_the_memory_are_refused_at_once(monkeypatch):
+    monkeypatch.setattr(capacity, "capacity", lambda device: 1e6)
+    model, x, y = regression(mlp(2, 200, 1)), torch.randn(1000, 2), torch.randn(1000)
+    with pytest.raises(ValueError, match="NUTS with 4,000 draws of 801 values needs"):
+        bnn.nuts(model, x, y)
+    with pytest.raises(ValueError, match=r"a step on 1,000 rows needs .* batch_size="):
+        bnn.svi(model, bnn.guides.MeanField(model), x, y)
+    with pytest.raises(ValueError, match="Collapsed on 20 rows of 201 features needs"):
+        bnn.svi(model, bnn.guides.Collapsed(model), x[:20], y[:20])
+
+
+def test_ctrl_c_while_a_run_is_set_up_raises_interrupted():
+    def model():
+        raise KeyboardInterrupt
+
+    with pytest.raises(bnn.Interrupted, match="before its first step"):
+        bnn.nuts(model)

@@ -16,8 +16,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_bnn as bnn
+from pyro_bnn import capacity
 from pyro_bnn.inference.laplace.mode import Potential
-from pyro_bnn.posterior.gaussian import memory
 
 STRUCTURES = ["diagonal", "kronecker", "full"]
 
@@ -346,7 +346,7 @@ def test_what_cannot_fit_in_memory_is_refused_with_its_size(monkeypatch):
     fit = bnn.from_moments(model, {"w": torch.zeros(1000, 1000)}, {"w": 1.0})
     with pytest.raises(ValueError, match=r"dense covariance of 1,000,000 weights needs .* GB"):
         fit.covariance()
-    monkeypatch.setattr(memory, "capacity", lambda device: 5e7)
+    monkeypatch.setattr(capacity, "capacity", lambda device: 5e7)
     with pytest.raises(ValueError, match=r"kronecker .* needs about 0.1 GB.*last_layer"):
         bnn.laplace(model, x, y)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import biject_to
 
+from ...capacity import require_memory
 from ...distributions.tools import is_real, unwrap
 from ...model.dataset import Dataset, load_dataset
 from ...model.faults import explain_failure
@@ -19,7 +20,6 @@ from ...model.snapshot import snapshot
 from ...posterior.diagnostics import Diagnostics
 from ...posterior.fisher import whitened
 from ...posterior.gaussian.jacobians import MAX_EXACT_OUTPUTS, RowFunction, RowJacobians
-from ...posterior.gaussian.memory import require_memory
 from ...posterior.gaussian.trace import Trace, Tracer
 from ...posterior.gaussian.weights import GaussianWeights, diagonal_blocks
 from ...posterior.normal import GaussianPosterior, LaplacePosterior

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...capacity import gigabytes
 from ...posterior.gaussian.jacobians import Jacobian, Layer
-from ...posterior.gaussian.memory import gigabytes
 from ...posterior.single_pass.blocks import Block, Diagonal, Full, Kronecker, Shapes, matrix_order
 from ...posterior.single_pass.moments import widened
 

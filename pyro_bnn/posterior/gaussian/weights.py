@@ -10,10 +10,10 @@ from pyro.infer.autoguide import AutoNormal
 from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints
 
+from ...capacity import require_memory
 from ...guides import MeanField
 from ..single_pass.blocks import Block, Correlated, Diagonal
 from ..single_pass.moments import Moments
-from .memory import require_memory
 
 # Up to this many uncertain values, each gets a probe of its own, which leaves no noise.
 _EXACT_PROBES = 64
