@@ -1,7 +1,10 @@
-"""pyro-bnn at its defaults, through its public calls."""
+"""pyro-bnn at its defaults, through its public calls, or one layer below to time a few steps."""
 
+import itertools
 import time
+from contextlib import suppress
 from functools import partial
+from unittest import mock
 
 import optax
 import torch
@@ -10,8 +13,10 @@ import pyro_bnn as bnn
 import pyro_bnn.inference.compiled_engine
 import pyro_bnn.inference.convergence
 import pyro_bnn.inference.potential
+from pyro_bnn.inference.chains import Chains
+from pyro_bnn.inference.planning import plan_fit
 
-from . import work
+from . import tasks, work
 
 MODEL, SVI, NUTS = bnn.singular.tanh(work.HIDDEN).model, bnn.svi, bnn.nuts
 
@@ -59,3 +64,82 @@ def mlp_step():
     model, (x, y) = bnn.BNN(work.mlp(), bnn.likelihoods.Categorical()), work.image_data()
     guide = bnn.guides.MeanField(model)
     return _step_seconds(partial(SVI, model, guide, x, y, steps=3000, batch_size=work.BATCH))
+
+
+def lifted(task):
+    likelihood = bnn.likelihoods.Categorical() if task.classes else bnn.likelihoods.Gaussian(1.0)
+    return bnn.BNN(task.network(), likelihood, prior=bnn.priors.Normal(1.0))
+
+
+def svi(task, guide):
+    """The loop of `svi`, which we step ourselves."""
+    model = lifted(task)
+    made, particles = tasks.make_guide(guide, model, task)
+    options = {"steps": 10**8, "batch_size": None if made.needs_all_rows else task.batch}
+    fit = plan_fit(model, made, *task.data(), particles=particles, lr=1e-3, seed=0, **options)
+    fit.start()
+
+    def run(steps):
+        end = fit.step + steps
+        while fit.step < end:
+            fit.advance(end - fit.step)
+
+    return run
+
+
+def nuts(task):
+    """A chain of `nuts`, taken from it just before it would run."""
+    options = {"max_tree_depth": tasks.LEAPFROG_DEPTH, "dtype": torch.float32, "seed": 0}
+    options |= {"chains": 1, "warmup": 12, "draws": 10**8, "init": task.network().state_dict()}
+    with (
+        mock.patch.object(Chains, "run", autospec=True, side_effect=StopIteration) as started,
+        suppress(StopIteration),
+    ):
+        NUTS(lifted(task), *task.data(task.batch), **options)
+    (chain,) = started.call_args.args[0].chains
+    while chain.reached.step < options["warmup"]:
+        chain.advance(options["warmup"])
+
+    def run(draws):
+        chain.advance(draws)
+        return int(chain.reached.kept[-1]["n_steps"].sum())
+
+    return run
+
+
+def _posterior(task, guide="mean-field"):
+    model = lifted(task)
+    made = tasks.make_guide(guide, model, task)[0]
+    return SVI(model, made, *task.data(), steps=1, engine="eager", seed=0)
+
+
+def _seeded(call):
+    """A new seed each time, so that no result is remembered."""
+    seeds = itertools.count()
+    return work.repeated(lambda: call(seed=next(seeds)))
+
+
+def laplace(task):
+    return _seeded(partial(bnn.laplace, lifted(task), *task.data()))
+
+
+def predict(task):
+    return _seeded(partial(_posterior(task).predict, task.data()[0], draws=task.draws))
+
+
+def single_pass(task):
+    posterior, x = _posterior(task), task.data()[0]
+    return work.repeated(lambda: posterior.predict(x, method="single_pass").mean)
+
+
+def free_energy(task):
+    return _seeded(partial(_posterior(task).free_energy, draws=task.draws))
+
+
+def to_arviz(task):
+    return _seeded(partial(_posterior(task).to_arviz, draws=task.draws))
+
+
+def compare(task):
+    fits = {name: _posterior(task, name) for name in ("mean-field", "per-unit")}
+    return _seeded(partial(bnn.compare, fits, test=task.data(), draws=task.draws))

@@ -60,7 +60,18 @@ def step_seconds(run, steps):
 
 
 def repeated(step):
-    return lambda steps: [step() for _ in range(steps)]
+    def run(steps):
+        for _ in range(steps):
+            step()
+
+    return run
+
+
+def as_tree(groups):
+    """ArviZ's tree, from groups of arrays with their draws first."""
+    from arviz_base import from_dict
+
+    return from_dict({g: {n: np.asarray(v)[None] for n, v in d.items()} for g, d in groups.items()})
 
 
 def effective_draws(b, a):

@@ -12,6 +12,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from .reductions import safe_softmax
 from .table import operator
+from .windows import convolve, first_largest, fold, suits_slices
 
 
 def _per_axis(values: int | Sequence[int], count: int) -> tuple[int, ...]:
@@ -23,8 +24,18 @@ def _per_channel(vector: Array, x: Array) -> Array:
     return vector.reshape(-1, *[1] * (x.ndim - 2))
 
 
-@operator("convolution")
+def _padded(x: Array, value: float, margins: Sequence[tuple[int, ...]]) -> Array:
+    """Pad the last axes before, after and between. Rows go last meanwhile, as `windows` has them."""
+    if not any(map(any, margins)):
+        return x
+    none = [(0, 0, 0)]
+    config: Any = none * (x.ndim - len(margins) - 1) + list(margins) + none
+    return jnp.moveaxis(lax.pad(jnp.moveaxis(x, 0, -1), jnp.asarray(value, x.dtype), config), -1, 0)
+
+
+@operator("convolution", takes_like=True)
 def convolution(
+    like: ShapeDtypeStruct,
     x: Array,
     weight: Array,
     bias: Array | None,
@@ -47,10 +58,16 @@ def convolution(
         pads = [(edge, edge + extra) for edge, extra in zip(edges, output_padding, strict=True)]
         strides, spread = (1,) * count, stride
     else:
-        pads, strides, spread = [(p, p) for p in padding], stride, None
-    result = lax.conv_general_dilated(
-        x, weight, strides, pads, spread, dilation, feature_group_count=groups
-    )
+        pads, strides, spread = [(p, p) for p in padding], stride, (1,) * count
+    patches = like.size // len(weight) * x.shape[1] * math.prod(weight.shape[2:])
+    if suits_slices(weight.shape[2:], patches):
+        margins = [(*pad, gap - 1) for pad, gap in zip(pads, spread, strict=True)]
+        x = _padded(x, 0.0, margins)
+        result = convolve(x, weight, groups, strides, dilation)
+    else:
+        result = lax.conv_general_dilated(
+            x, weight, strides, pads, spread, dilation, feature_group_count=groups
+        )
     return result if bias is None else result + _per_channel(bias, result)
 
 
@@ -68,7 +85,9 @@ def _pool(
         (p, (wanted - 1) * s + d * (k - 1) + 1 - size - p)
         for size, wanted, k, s, p, d in zip(x.shape[lead:], like.shape[lead:], *window, strict=True)
     ]
-    x = lax.pad(x, jnp.asarray(start, x.dtype), [(0, 0, 0)] * lead + [(*p, 0) for p in pads])
+    x = _padded(x, start, [(*p, 0) for p in pads])
+    if suits_slices(kernel):
+        return fold(x, first_largest if combine is lax.max else combine, kernel, stride, dilation)
     if max(dilation) > 1:  # JAX cannot differentiate these windows, so lay them side by side.
         for axis, (k, s, d) in enumerate(zip(kernel, stride, dilation, strict=True), lead):
             positions = np.add.outer(s * np.arange(like.shape[axis]), d * np.arange(k))
@@ -110,11 +129,11 @@ def average_pool(
     if divisor_override:
         return total / divisor_override
     counted = jnp.pad(
-        jnp.ones(x.shape[-count:], x.dtype),
-        [(p, p) for p in padding],
+        jnp.ones((1, *x.shape[-count:]), x.dtype),
+        [(0, 0), *((p, p) for p in padding)],
         constant_values=count_include_pad,
     )
-    spatial = ShapeDtypeStruct(like.shape[-count:], like.dtype)
+    spatial = ShapeDtypeStruct((1, *like.shape[-count:]), like.dtype)
     return total / _pool(counted, spatial, 0.0, lax.add, kernel, stride, zero, one)
 
 
