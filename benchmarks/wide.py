@@ -167,7 +167,12 @@ def report_fits(measured):
     for key, cell in measured.items():
         own, pyro = whole(cell[US], FIT_STEPS), whole(cell["Pyro"], FIT_STEPS)
         steps = max((LONG_FIT - found["first"]) / found["steady"] for found in cell["Pyro"])
-        row(*key, *map(duration, (own, pyro)), f"{pyro / own:.1f}x", duration(whole(cell[US], steps)))
+        row(
+            *key,
+            *map(duration, (own, pyro)),
+            f"{pyro / own:.1f}x",
+            duration(whole(cell[US], steps)),
+        )
 
 
 def main():

@@ -205,7 +205,9 @@ def to_arviz(task, vectorised):
         }
 
     def finish(groups, data, key):
-        predictive = infer.Predictive(network, num_samples=min(task.draws, 500), parallel=vectorised)
+        predictive = infer.Predictive(
+            network, num_samples=min(task.draws, 500), parallel=vectorised
+        )
         prior = predictive(key, data[0], None)
         return groups | {"prior_predictive": {"y": prior.pop("y")}, "prior": prior}
 

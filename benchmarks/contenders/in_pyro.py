@@ -133,7 +133,7 @@ def _program(task):
             setattr(layer, own, pyro.sample(name, priors[name], infer={"start": starts[name]}))
         out = net(x)
         noise = dist.Categorical(logits=out) if task.classes else dist.Normal(out, 1.0).to_event(1)
-        with pyro.plate("data", len(out)), pyro.poutine.scale(scale=task.rows / int(len(out))):
+        with pyro.plate("data", len(out)), pyro.poutine.scale(scale=task.rows / len(out)):
             pyro.sample("y", noise, obs=y)
 
     return network, starts, False

@@ -33,12 +33,11 @@ from ..compile.keys import random_key
 from ..compile.translate import evaluate
 from ..objectives.compiling import compile_checked, nudged
 from .feeds import make_feed
+from .payoff import require_faster
 from .training import BETAS, Training
 
 _ADAM = optax.scale_by_adam(*BETAS)
 _MAX_SHAPES = 3
-# Compile time grows with the operators, and a long unrolled recurrence has very many.
-_MAX_OPERATORS = 20_000
 
 
 class _Plan(NamedTuple):
@@ -158,7 +157,7 @@ class CompiledEngine:
 
         def vet(program: Compiled) -> None:
             if self.only_if_faster:
-                _require_faster(program.graph, self.device)
+                require_faster(program.graph, self.device)
 
         def warm_up(program: Compiled) -> None:
             if self.alone:
@@ -191,13 +190,6 @@ def advance_together(
         for index, engine in enumerate(engines):
             engine.carry = take(carries, index)
     return [terms[: len(own)] for terms, own in zip(np.asarray(tapes.history), rates, strict=True)]
-
-
-def _require_faster(graph: Graph, device: torch.device) -> None:
-    if device.type == "cpu" and "convolution" in graph.operators:
-        raise CompileError("on a CPU, torch runs convolutions faster than XLA")
-    if len(graph.nodes) > _MAX_OPERATORS:
-        raise CompileError(f"its {len(graph.nodes):,} operators would take too long to compile")
 
 
 @lru_cache(CACHE_SIZE)

@@ -212,7 +212,8 @@ def describe(
             part = data.take(axes, torch.randperm(count)[:few])
             description = _describe(model, part, outputs, given)
             if description.obstacle is None and description.rows.input_axes == axes:
-                _check_every_row(description, data)
+                if not lifted or any(site.has_value for site in description.sites.values()):
+                    _check_every_row(description, data)
                 return replace(description, rows=replace(description.rows, count=count))
         except DataError:
             raise

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import combinations, islice
 from typing import Any
 
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 
 from ..distributions.tools import unwrap
+from .bnn import BNN
 from .data import Data
 from .sites import Message, Sites, element_log_prob, is_deterministic
+from .snapshot import without_handlers
 
 # How many ways to choose the inputs that have rows are tried, among those of the right length.
 _MAX_GUESSES = 32
@@ -56,11 +59,15 @@ def find_rows(
     order, few = torch.randperm(count), 3 if count == 2 else 2
     parts = [order[: min(count - 1, 11)], *(torch.full((few,), row) for row in (0, count - 1))]
     parts += [*(row.repeat(few) for row in order[:2]), torch.tensor([count - 1, 0, 0])[:few]]
-    reasons = []
+    reasons, lifted = [], without_handlers(model)
+    # A network's weights are drawn before it meets any row, and scoring them again takes long.
+    blind = lifted.weight_names if isinstance(lifted, BNN) else []
+    evidence = cache(lambda: {n: _evidence(msg) for n, msg in messages.items() if n not in blind})
     for input_axes in islice(_subsets(candidates), _MAX_GUESSES):
         try:
             axes, *_ = [
-                _probe(model, data.take(input_axes, part), messages, count, part) for part in parts
+                _probe(model, data.take(input_axes, part), messages, evidence(), count, part)
+                for part in parts
             ]
         except Exception as error:  # A wrong guess breaks the user's model in any way.
             reasons.append(str(error).splitlines()[0] if str(error) else repr(error))
@@ -107,6 +114,7 @@ def _probe(
     model: Callable[..., Any],
     part: Data,
     whole: Mapping[str, Message],
+    evidence: Mapping[str, Tensor],
     count: int,
     chosen: Tensor,
 ) -> dict[str, int]:
@@ -135,8 +143,10 @@ def _probe(
         raise ValueError("the model's sites depend on the number of rows")
     axes = {}
     for name, msg in sites.messages.items():
+        if name not in evidence:
+            continue
         actual = _evidence(msg)
-        expected, axis = cut(name, _evidence(whole[name]), actual.shape)
+        expected, axis = cut(name, evidence[name], actual.shape)
         if axis is not None:
             axes[name] = axis
         scales = torch.as_tensor(msg["scale"]), torch.as_tensor(whole[name]["scale"])

@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
+from ..model.bnn import BNN
 from ..model.data import bind, column_names
 from ..model.dataset import Dataset, Hidden, load_dataset
-from ..model.description import BLOCK_ELEMENTS
+from ..model.description import BLOCK_ELEMENTS, Description
 from ..model.faults import require_reads_targets
 from ..model.parameters import Parameters
 from ..model.sites import is_deterministic, run
 from ..runtime import derive_seed, require_count, resolve_seed
 from .evaluation import Evaluation, Runner, concatenate
+from .gaussian.trace import Recent, signature
 from .new_rows import Rows
 from .outline import Outline, plain_columns
 from .outputs import mean_of
@@ -182,7 +185,12 @@ class Drawing(ABC):
         hidden: Hidden | None = None,
         progress: bool | None = False,
     ) -> Evaluation:
-        count, rows = self._count(draws), self._rows(model, x, y, seed=seed, hidden=hidden)
+        count = self._count(draws)
+        # Targets must be checked, and the sites of any other model may follow the inputs' values.
+        if y is None and isinstance(model, BNN) and self._fitted_apart:
+            rows = self._known_rows(model, x, y, hidden=hidden)
+        else:
+            rows = self._rows(model, x, y, seed=seed, hidden=hidden)
         chunks = partial(self._chunks, count, seed)
         return Evaluation(*rows, chunks, count, seed, True, progress, runner=self._runner)
 
@@ -212,6 +220,29 @@ class Drawing(ABC):
         if y is not None:
             require_reads_targets(dataset, parameters)
         return Rows(dataset, parameters)
+
+    @property
+    def _fitted_apart(self) -> bool:
+        return self._dataset is not None and self._dataset.description.obstacle is None
+
+    @cached_property
+    def _descriptions(self) -> Recent[tuple[Description, Parameters]]:
+        """By the model and the data's signature."""
+        return Recent()
+
+    def _known_rows(
+        self, model: Callable[..., Any], x: Any, y: Any, *, hidden: Hidden | None = None
+    ) -> Rows:
+        """As `_rows`, but the model is described only once for data of one shape."""
+        if isinstance(x, DataLoader):
+            return self._rows(model, x, y, hidden=hidden)
+        data = bind(model, self._checked(x), y, hidden=hidden.targets if hidden else ())
+        key = id(model), signature(data)
+        if (known := self._descriptions.get(key)) is None:
+            dataset, parameters = self._rows(model, x, y, hidden=hidden)
+            known = self._descriptions[key] = dataset.description, parameters
+        data = data.with_tensors([tensor.detach() for tensor in data.tensors.values()])
+        return Rows(Dataset(known[0], data, None, hidden), known[1])
 
     def _checked(self, x: Any) -> Any:
         given, fitted = plain_columns(column_names(x)), self._outline and self._outline.columns

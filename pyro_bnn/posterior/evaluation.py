@@ -17,6 +17,9 @@ from ..runtime import derive_seed, progress_bar
 from .input_noise import InputNoise
 from .vectorise import Tensors, map_draws
 
+_CACHE_SHARE = 4
+"""A CPU takes draws in this share of a block, which stays in its cache and in memory it holds."""
+
 Read = Callable[[dict[str, Message]], Tensors]
 """From the sites of one run to the tensors wanted from it."""
 
@@ -134,7 +137,9 @@ class Evaluation:
     ) -> Iterator[Tensors]:
         description = self.dataset.description
         rows = description.count_rows(block)
-        size = max(1, BLOCK_ELEMENTS // (rows * description.row_cost * self.copies))
+        on_cpu = all(site.typical.is_cpu for site in description.latents.values())
+        elements = BLOCK_ELEMENTS // (_CACHE_SHARE if on_cpu else 1)
+        size = max(1, elements // (rows * description.row_cost * self.copies))
         one, done = self.run_on(block), 0
         for chunk in self.chunks():
             total = count_draws(chunk)

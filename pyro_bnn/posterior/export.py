@@ -29,12 +29,13 @@ def to_arviz(posterior: "Posterior", count: int, seed: int) -> xr.DataTree:
     dims: dict[str, dict[str, list[str]]] = {}
     if posterior._dataset is not None:
         description = posterior.dataset.description
-        drawn[f"{stage}_predictive"] = _replicates(posterior, count, seed)
+        scored = not is_prior and not posterior._summed_out
+        drawn[f"{stage}_predictive"], log_likelihood = _at_rows(posterior, count, seed, scored)
         fixed["constant_data"], dims["constant_data"] = _inputs(posterior)
         site_dims = {name: _dims(description, name) for name in description.sites}
         dims |= dict.fromkeys([*drawn, "prior", "prior_predictive", "observed_data"], site_dims)
-        if not is_prior and not posterior._summed_out:
-            drawn["log_likelihood"] = _log_likelihood(posterior, count, seed)
+        if scored:
+            drawn["log_likelihood"] = log_likelihood
             dims["log_likelihood"] = {
                 name: site_dims[name][: value.dim() - 1]
                 for name, value in drawn["log_likelihood"].items()
@@ -66,23 +67,32 @@ def _prior_groups(posterior: "Posterior", count: int, seed: int) -> dict[str, Te
     try:
         groups = {
             "prior": prior.sample(count, seed=seed),
-            "prior_predictive": _replicates(prior, count, seed),
+            "prior_predictive": _at_rows(prior, count, seed, False)[0],
         }
     except NotImplementedError:  # An improper prior cannot be drawn from.
         return {}
     return {g: {name: value[None] for name, value in found.items()} for g, found in groups.items()}
 
 
-def _replicates(posterior: "Posterior", count: int, seed: int) -> Tensors:
+def _at_rows(posterior: "Posterior", count: int, seed: int, scored: bool) -> list[Tensors]:
+    """Replicates of the observed sites and, if `scored`, their log likelihood, from one pass."""
     description = posterior.dataset.description
-    names = list(description.of_kind("observed"))
+    observed, axes = description.of_kind("observed"), description.scored_axes
+    names = [n for n in description.sites if scored and (n in observed or n in axes)]
 
     def read(sites: dict[str, Message]) -> Tensors:
-        return {name: _replicate(sites[name]) for name in names}
+        found = {f"new {name}": _replicate(sites[name]) for name in observed}
+        for name in names:
+            elements = element_log_prob(sites[name])
+            found[f"log {name}"] = by_row(elements, axes[name]) if name in axes else elements
+        return found
 
-    if not names:
-        return {}
-    return posterior.evaluation(draws=count, seed=seed).collect(read, description.rows.site_axes)
+    if not (observed or names):
+        return [{}, {}]
+    joined = {f"new {n}": axes[n] for n in observed if n in axes}
+    joined |= {f"log {n}": 0 for n in names if n in axes}
+    found = posterior.evaluation(draws=count, seed=seed).collect(read, joined)
+    return [{n: found[f"new {n}"] for n in observed}, {n: found[f"log {n}"] for n in names}]
 
 
 def _replicate(msg: Message) -> Tensor:
@@ -90,18 +100,6 @@ def _replicate(msg: Message) -> Tensor:
     if value.numel() <= fn.shape().numel():
         return fn.sample().reshape(value.shape if value.numel() > 1 else fn.shape())
     return fn.expand(value.shape[: value.dim() - fn.event_dim]).sample()
-
-
-def _log_likelihood(posterior: "Posterior", count: int, seed: int) -> Tensors:
-    description = posterior.dataset.description
-    axes = description.scored_axes
-
-    def read(sites: dict[str, Message]) -> Tensors:
-        names = description.of_kind("observed").keys() | axes.keys()
-        found = {name: element_log_prob(msg) for name, msg in sites.items() if name in names}
-        return found | {name: by_row(found[name], axis) for name, axis in axes.items()}
-
-    return posterior.evaluation(draws=count, seed=seed).collect(read, dict.fromkeys(axes, 0))
 
 
 def _observed(posterior: "Posterior") -> Tensors:

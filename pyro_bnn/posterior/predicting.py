@@ -1,7 +1,6 @@
 """The second part of a posterior: predictions, by whichever method suits it."""
 
 import copy
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -9,23 +8,22 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from ..model.data import bind, copy_inputs
-from ..model.dataset import Dataset, Hidden
+from ..model.data import copy_inputs
 from ..runtime import require_count, require_positive, resolve_seed
 from .drawing import Drawing
 from .gaussian.calibration import fit_scale
 from .gaussian.prediction import GaussianPrediction, predict, scoring
 from .gaussian.predictor import Method, Passes, Predictor, TooManyOutputs
 from .gaussian.serving import as_module, with_two_rows
-from .gaussian.trace import signature
 from .gaussian.weights import GaussianWeights
 from .input_noise import InputNoise
 from .new_rows import NewRows, Rows, choose_site
 from .prediction import Prediction, log_predictive
 from .sensitivity import Sensitivity, sensitivity
 from .single_pass.blocks import CorrelatedLayers
+
+_CACHES = ("_predictor", "_descriptions")
 
 
 class Predicting(Drawing):
@@ -43,7 +41,7 @@ class Predicting(Drawing):
         return 1.0 if self._calibration is None else self._calibration.scale
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_predictor"}
+        return {name: value for name, value in vars(self).items() if name not in _CACHES}
 
     def predict(
         self,
@@ -234,17 +232,3 @@ class Predicting(Drawing):
         if fitted is not None and fitted.name == name and covariance in (None, fitted.covariance):
             return fitted
         return Method(name, covariance or "diagonal")
-
-    def _known_rows(
-        self, model: Callable[..., Any], x: Any, y: Any, *, hidden: Hidden | None = None
-    ) -> Rows:
-        """As `_rows`, but the model is described only once for data of one shape."""
-        if isinstance(x, DataLoader):
-            return self._rows(model, x, y, hidden=hidden)
-        data = bind(model, self._checked(x), y, hidden=hidden.targets if hidden else ())
-        key, descriptions = (id(model), signature(data)), self._predictor.descriptions
-        if (known := descriptions.get(key)) is None:
-            dataset, parameters = self._rows(model, x, y, hidden=hidden)
-            known = descriptions[key] = dataset.description, parameters
-        data = data.with_tensors([tensor.detach() for tensor in data.tensors.values()])
-        return Rows(Dataset(known[0], data, None, hidden), known[1])

@@ -1,7 +1,8 @@
 """A posterior that is a fitted guide."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from ..guides import Guide
 from ..model.data import Data, bind
 from ..model.dataset import Dataset
 from ..model.parameters import Parameters
-from ..model.sites import Message
+from ..model.sites import Message, total_log_prob
 from ..model.snapshot import snapshot
 from ..objectives.elbo import elbo_terms, run_guide
 from ..runtime import progress_bar
@@ -136,18 +137,36 @@ class GuidePosterior(Posterior):
             arguments = self._model, self._guide, block, description.scored_axes
             return elbo_terms(*arguments, guide_data=self._guide_data, training=training)._asdict()
 
-        # One seed gives the same draws for each block of rows, and the same as `_chunks`.
-        blocks = self.dataset.blocks(
-            description.row_cost * self._chunk_size, whole=self._draws_read_rows
-        )
-        rows: Any = 0.0
-        with progress_bar("free energy", description.rows.count, progress) as bar:
-            for block in blocks:
-                found = concatenate(self._fresh_chunks(partial(terms, block), count, seed))
-                rows = rows + found["rows"].double()
-                bar.update(description.count_rows(block))
+        def on(block: Data) -> Tensors:
+            """One seed gives the same draws for each block of rows, and the same as `_chunks`."""
+            return concatenate(self._fresh_chunks(partial(terms, block), count, seed))
+
+        cost = description.row_cost * min(self._chunk_size, count)
+        blocks = self.dataset.blocks(cost, whole=self._draws_read_rows)
+        first = next(blocks)
+        if training or description.count_rows(first) == description.rows.count:
+            rows: Any = 0.0
+            with progress_bar("free energy", description.rows.count, progress) as bar:
+                for block in chain([first], blocks):
+                    found = on(block)
+                    rows = rows + found["rows"].double()
+                    bar.update(description.count_rows(block))
+        else:  # The KL is needed once, and without it a block can hold far more rows.
+            found = on(first.take(description.rows.input_axes, torch.tensor([0, 0])))
+            rows = self._misfit(count, seed, progress)
         fit = rows + found["other"]
         return fit + found["sampled_kl"], fit + found["kl"]
+
+    def _misfit(self, count: int, seed: int, progress: bool | None) -> Tensor:
+        """The negative log likelihood of all rows, at each draw."""
+        evaluation = self.evaluation(draws=count, seed=seed).changed(progress=progress, runner=None)
+        names = evaluation.description.scored_axes
+
+        def read(sites: dict[str, Message]) -> Tensors:
+            return {"rows": -torch.stack([total_log_prob(sites[name]) for name in names]).sum()}
+
+        blocks = (concatenate(block)["rows"].double() for block in evaluation.blocks(read))
+        return reduce(torch.add, blocks)
 
     def _sample_stats(self, count: int, seed: int) -> Tensors:
         if self._dataset is None or self._summed_out or not self._has_density:

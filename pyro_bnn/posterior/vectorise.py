@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .kernels import QuickerKernels
+
 Tensors = dict[str, Tensor]
 
 
@@ -20,7 +22,7 @@ def map_draws(
         with _BatchedBuffers(marker):
             return function(values)
 
-    with torch.no_grad(), warnings.catch_warnings():
+    with torch.no_grad(), QuickerKernels(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
         if count > 1:
             try:

@@ -398,8 +398,34 @@ def test_a_gpus_recurrent_cell_is_the_cpus(name, kind):
     torch.testing.assert_close(tuple(map(torch.from_dlpack, found)), expected)
 
 
+@pytest.mark.parametrize(("reverse", "bias"), [(False, True), (True, False)])
+def test_an_lstm_layer_is_its_cell_at_each_step(reverse, bias):
+    cell, x = torch.nn.LSTMCell(2, 3, bias).requires_grad_(False), torch.randn(5, 4, 2)
+    start = carry = torch.randn(4, 3), torch.randn(4, 3)
+    states = torch.empty(5, 4, 3)
+    for step in range(5)[:: -1 if reverse else 1]:
+        carry = cell(x[step], carry)
+        states[step] = carry[0]
+    weights = [*cell.parameters(), cell.weight_ih, cell.weight_hh][:4]
+    arrays = (tensor.numpy() for tensor in (x, *weights, *start))
+    found = OPERATORS["mkldnn_rnn_layer"].function(*arrays, reverse, (), 2, 3, 1, bias)
+    torch.testing.assert_close(tuple(map(torch.from_dlpack, found)), (states, *carry))
+
+
+@pytest.mark.parametrize(
+    ("limit", "cases"),
+    [("CACHED_PATCHES", ["convolutions"]), ("_MAX_OFFSETS", ["convolutions", "max pooling"])],
+    ids=["in parts", "by XLA's own windows"],
+)
+def test_large_windows(limit, cases, monkeypatch):
+    monkeypatch.setattr(f"pyro_bnn.compile.operators.windows.{limit}", 0)
+    for name in cases:
+        assert_matches_torch(*CASES[name])
+
+
 def test_every_entry_is_reached():
     reached = {*record_gpu_attention(two_sets(ATTENTION_INPUTS)[0]).graph.operators, *GPU_CELLS}
+    reached.add("mkldnn_rnn_layer")  # Not every build of torch has it.
     for function, *makers in CASES.values():
         reached |= record(with_loss(function), two_sets(makers)[0]).graph.operators
     assert set(OPERATORS) - reached == set()

@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from .reductions import safe_softmax
 from .table import operator
-from .windows import convolve, first_largest, fold, suits_slices
+from .windows import convolve, count_patches, first_largest, fold, suits_slices
 
 
 def _per_axis(values: int | Sequence[int], count: int) -> tuple[int, ...]:
@@ -59,11 +59,11 @@ def convolution(
         strides, spread = (1,) * count, stride
     else:
         pads, strides, spread = [(p, p) for p in padding], stride, (1,) * count
-    patches = like.size // len(weight) * x.shape[1] * math.prod(weight.shape[2:])
-    if suits_slices(weight.shape[2:], patches):
+    if suits_slices(weight.shape[2:]):
+        patches = count_patches(like.shape, weight.shape, x.shape[1])
         margins = [(*pad, gap - 1) for pad, gap in zip(pads, spread, strict=True)]
         x = _padded(x, 0.0, margins)
-        result = convolve(x, weight, groups, strides, dilation)
+        result = convolve(x, weight, groups, patches, strides, dilation)
     else:
         result = lax.conv_general_dilated(
             x, weight, strides, pads, spread, dilation, feature_group_count=groups
@@ -253,14 +253,45 @@ def _gates(products: Array, bias: Array | None, count: int) -> list[Array]:
     return jnp.split(products if bias is None else products + bias, count, -1)
 
 
+def _lstm_cell(cell: Array, *gates: Array) -> tuple[Array, Array]:
+    enter, forget, candidate, leave = gates
+    cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(enter) * jnp.tanh(candidate)
+    return jax.nn.sigmoid(leave) * jnp.tanh(cell), cell
+
+
+@operator("mkldnn_rnn_layer")
+def lstm_layer(
+    x: Array,
+    of_input: Array,
+    of_state: Array,
+    input_bias: Array,
+    state_bias: Array,
+    state: Array,
+    cell: Array,
+    reverse: bool,
+    *options: Any,
+) -> tuple[Array, Array, Array]:
+    """One direction of one layer, time first, as a loop: XLA compiles an unrolled one slowly."""
+
+    def step(carry: tuple[Array, Array], inputs: Array) -> Any:
+        gates = inputs + (of_state @ carry[0]).reshape(inputs.shape)
+        carry = _lstm_cell(carry[1], *lax.optimization_barrier(gates))
+        return carry, carry[0]
+
+    # With the rows last, each gate is one run of memory.
+    inputs, has_biases = jnp.einsum("gi,tri->tgr", of_input, x), options[4]
+    inputs = inputs + (input_bias + state_bias)[:, None] if has_biases else inputs
+    inputs = inputs.reshape(len(x), 4, -1, x.shape[1])
+    (state, cell), states = lax.scan(step, (state.T, cell.T), inputs, reverse=reverse)
+    return states.mT, state.T, cell.T
+
+
 @operator("_thnn_fused_lstm_cell")
 def gpu_lstm_cell(
     of_input: Array, of_state: Array, cell: Array, input_bias: Any = None, state_bias: Any = None
 ) -> tuple[Array, Array]:
     pairs = zip(_gates(of_input, input_bias, 4), _gates(of_state, state_bias, 4), strict=True)
-    enter, forget, candidate, leave = (a + b for a, b in pairs)
-    cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(enter) * jnp.tanh(candidate)
-    return jax.nn.sigmoid(leave) * jnp.tanh(cell), cell
+    return _lstm_cell(cell, *(a + b for a, b in pairs))
 
 
 @operator("_thnn_fused_gru_cell")

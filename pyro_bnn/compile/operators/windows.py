@@ -14,14 +14,19 @@ from jax import Array, lax
 
 # Each offset along an axis is an operator to compile.
 _MAX_OFFSETS = 48
-_MAX_PATCHES = 2**27
+CACHED_PATCHES = 3 * 2**20
+"""The elements of a convolution's windows that are laid out at once. More leave the cache."""
 
 
-def suits_slices(kernel: Sequence[int], patches: int = 0) -> bool:
-    """`patches` counts the elements of all windows, if they are to be held at once."""
+def count_patches(result: Sequence[int], weight: Sequence[int], channels: int) -> int:
+    """The elements of all windows, from the shapes of a convolution's result and weight."""
+    return result[0] * math.prod(result[2:]) * channels * math.prod(weight[2:])
+
+
+def suits_slices(kernel: Sequence[int]) -> bool:
     device = jax.config.jax_default_device
     on_cpu = getattr(device, "platform", device or jax.default_backend()) == "cpu"
-    return on_cpu and sum(kernel) <= _MAX_OFFSETS and patches <= _MAX_PATCHES
+    return on_cpu and sum(kernel) <= _MAX_OFFSETS
 
 
 def _offsets(x: Array, axis: int, size: int, stride: int, dilation: int) -> Sequence[Array]:
@@ -34,8 +39,19 @@ def _offsets(x: Array, axis: int, size: int, stride: int, dilation: int) -> Sequ
     return [lax.slice_in_dim(x, start, start + span, stride, axis) for start in starts]
 
 
-def convolve(x: Array, weight: Array, groups: int, *window: Sequence[int]) -> Array:
-    """One product of the weights with all windows of `(stride, dilation)` in the padded `x`."""
+def convolve(x: Array, weight: Array, groups: int, patches: int, *window: Sequence[int]) -> Array:
+    """Multiply the weights by each window of `(stride, dilation)` in the padded `x`."""
+    if patches <= CACHED_PATCHES or len(x) == 1:
+        return _product(x, weight, groups, *window)
+    size = max(1, len(x) * CACHED_PATCHES // (4 * patches))
+    size = next(each for each in range(size, 0, -1) if len(x) % each == 0)
+    # The gradient lays each part's windows out again, so that memory never holds them all.
+    part = jax.checkpoint(lambda rows: _product(rows, weight, groups, *window), prevent_cse=False)
+    parts = lax.map(part, x.reshape(-1, size, *x.shape[1:]))
+    return parts.reshape(len(x), *parts.shape[2:])
+
+
+def _product(x: Array, weight: Array, groups: int, *window: Sequence[int]) -> Array:
     patches = jnp.moveaxis(x, 0, -1)[:, None]
     for axis, steps in reversed(list(enumerate(zip(weight.shape[2:], *window, strict=True), 2))):
         # Without the barrier, XLA fuses the copies of all axes into one slow loop.

@@ -47,8 +47,6 @@ class Predictor:
     def __init__(self, weights: GaussianWeights) -> None:
         self.weights = weights
         self._linearised = LinearisedModel()
-        self.descriptions: Recent[tuple[Description, Parameters]] = Recent()
-        """By the model and the data's signature."""
         self.shortcuts: Recent[Shortcut] = Recent()
         self._programs: Traced[Program] = Traced()
 

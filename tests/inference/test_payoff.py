@@ -1,0 +1,29 @@
+import pytest
+import torch
+from torch import nn
+
+from pyro_bnn.compile import CompileError
+from pyro_bnn.compile.backend import on_device
+from pyro_bnn.compile.record import record
+from pyro_bnn.inference.payoff import require_faster
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("layer", "small", "large", "reason"),
+    [
+        (nn.Conv2d(8, 1, 5), (2, 8, 12, 12), (24, 8, 32, 32), "convolutions of this size"),
+        (nn.GRU(1, 2), (4, 2, 1), (40, 2, 1), "unrolled recurrence"),
+        (nn.LSTM(1, 64), (4, 2, 1), (50, 64, 1), "LSTM of this size|unrolled recurrence"),
+    ],
+    ids=["convolution", "GRU", "LSTM"],
+)
+def test_only_small_layers_are_worth_compiling(layer, small, large, reason):
+    def graph(shape):
+        return record(lambda x: [layer(x)[0].sum()], [torch.zeros(shape)]).graph
+
+    with on_device(CPU):
+        require_faster(graph(small), CPU)
+        with pytest.raises(CompileError, match=reason):
+            require_faster(graph(large), CPU)
