@@ -117,8 +117,9 @@ def test_a_recurrent_network_fits_eagerly_too():
         partial(bnn.guides.Flow, base="truncated_generalized_gamma", couplings=2),
         bnn.guides.Tilted,
         bnn.guides.Implicit,
+        bnn.guides.PerUnit,
     ],
-    ids=["full", "collapsed", "gamma", "truncated", "tilted", "implicit"],
+    ids=["full", "collapsed", "gamma", "truncated", "tilted", "implicit", "per-unit"],
 )
 def test_every_guide_follows_the_device(engine, family):
     x = torch.randn(200, 2)
@@ -165,3 +166,33 @@ def test_a_sweep_maps_its_seeds_on_the_device():
     problem = bnn.singular.Problem(linear_on("cuda")[1], simulate)
     table = bnn.singular.sweep(problem, {"m": MeanField}, sizes=[200], seeds=3).table
     assert table["test_log_density"].between(-0.8, -0.68).all()
+
+
+def test_a_checkpoint_resumes_on_the_device(tmp_path):
+    case, model = linear_on("cuda")
+    fit = partial(bnn.svi, model, MeanField(model), case.x, case.y, steps=500, seed=0)
+
+    def interrupt(progress):
+        if progress.step >= 200:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(checkpoint=tmp_path / "fit", callback=interrupt)
+    resumed = fit(checkpoint=tmp_path / "fit")
+    torch.testing.assert_close(resumed.params, fit().params)
+    assert resumed.sample(1)["weight"].is_cuda
+
+
+@pytest.mark.parametrize("structure", ["diagonal", "kronecker", "full"])
+def test_laplace_and_its_passes_are_those_of_the_cpu(structure):
+    net, x = mlp(2, 5, 1), torch.randn(50, 2)
+
+    def variances(device):
+        model = bnn.BNN(net.to(device), bnn.likelihoods.Gaussian(0.5))
+        fit = bnn.laplace(model, x, x[:, 0], structure=structure, prior_precision=10.0)
+        methods = ["linearised", *["single_pass"] * (structure == "diagonal")]
+        return torch.stack([fit.predict(x, method=method).epistemic for method in methods])
+
+    expected, found = variances("cpu"), variances("cuda")
+    assert found.is_cuda
+    torch.testing.assert_close(found.cpu(), expected, rtol=1e-2, atol=1e-5)

@@ -1,10 +1,14 @@
-"""Pareto-smoothed importance sampling (Vehtari et al., 2024), through ArviZ."""
+"""Pareto-smoothed importance sampling (Vehtari et al., 2024).
 
+ArviZ smooths one row at a time, which takes minutes for 100,000. The tests hold this against it.
+"""
+
+import math
 from typing import NamedTuple
 
 import numpy as np
-from arviz_stats.base import array_stats
-from scipy.special import logsumexp
+import torch
+from scipy.special import exprel, softmax
 from torch import Tensor
 
 from .blank import Blank
@@ -45,21 +49,49 @@ def _smooth(log_likelihood: np.ndarray, log_ratios: np.ndarray | None) -> Loo:
     log_weights = -log_likelihood - (0 if log_ratios is None else log_ratios)
     if not np.isfinite(log_weights).all():
         raise Blank("some draws have a log density that is not finite")
-    elpd = logsumexp(log_weights + log_likelihood, 1) - logsumexp(log_weights, 1)
-    pareto_k = np.zeros_like(elpd)
-    varied = np.ptp(log_weights, axis=1) > _FLAT
-    if varied.any():
-        elpd[varied], pareto_k[varied] = _arviz_loo(log_likelihood[varied, None], log_ratios)
+    log_weights -= log_weights.max(1, keepdims=True)
+    pareto_k, varied = np.zeros(len(log_weights)), log_weights.min(1) < -_FLAT
+    with np.errstate(all="ignore"):
+        log_weights[varied], pareto_k[varied] = _with_pareto_tails(log_weights[varied])
+    return Loo(_log_sum(log_weights + log_likelihood) - _log_sum(log_weights), pareto_k)
+
+
+def _with_pareto_tails(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Put the quantiles of a fitted tail in place of each row's largest weights, which end at 1."""
+    draws = log_weights.shape[1]
+    size, rows = min(draws // 5, math.isqrt(9 * draws)), np.arange(len(log_weights))[:, None]
+    order = log_weights.argsort(1)[:, -size - 1 :]
+    threshold, tail = np.hsplit(log_weights[rows, order], [1])
+    if (tail[:, 0] == 0).any():
+        raise Blank("the draws repeat too much for Pareto smoothing")
+    k, scale = _fit_pareto(np.exp(tail) - np.exp(threshold))
+    # The quantiles of an exponential distribution, which k then stretches.
+    plain = -np.log1p(-(np.arange(size) + 0.5) / size)
+    smooth = np.log(np.exp(threshold) + scale * plain * exprel(k * plain)).clip(max=0)
     # The fit fails where one weight is so large that the others underflow.
-    return Loo(elpd, np.where(np.isnan(pareto_k), np.inf, pareto_k))
+    fitted = np.isfinite(k) & (scale > 0)
+    log_weights[rows, order[:, 1:]] = np.where(fitted, smooth, tail)
+    return log_weights, np.where(fitted, k, np.inf)[:, 0]
 
 
-def _arviz_loo(by_chain: np.ndarray, log_ratios: np.ndarray | None) -> tuple[np.ndarray, ...]:
-    try:
-        with np.errstate(all="ignore"):
-            if log_ratios is None:
-                return array_stats.loo(by_chain)[:2]
-            log_q = np.broadcast_to(log_ratios, by_chain.shape)
-            return array_stats.loo_approximate_posterior(by_chain, 0 * log_q, log_q)[:2]
-    except ValueError as error:
-        raise Blank(f"the draws repeat too much for Pareto smoothing ({error})") from error
+def _fit_pareto(excess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each sorted row's shape and scale, as columns (Zhang and Stephens, 2009).
+
+    Their ratio is averaged over a grid, by its profile likelihood. The shape is then drawn towards
+    a half, as if by ten more values.
+    """
+
+    def shape_at(ratios: np.ndarray) -> np.ndarray:
+        return np.log1p(ratios[:, :, None] * excess[:, None]).mean(2)
+
+    size = excess.shape[1]
+    points, quartile = 30 + math.isqrt(size), excess[:, [(size + 2) // 4 - 1]]
+    grid = (np.sqrt(points / (np.arange(points) + 0.5)) - 1) / (3 * quartile) - 1 / excess[:, -1:]
+    shapes = shape_at(grid)
+    ratio = (grid * softmax(size * (np.log(grid / shapes) - shapes), 1)).sum(1, keepdims=True)
+    shape = shape_at(ratio)
+    return (size * shape + 5) / (size + 10), shape / ratio
+
+
+def _log_sum(logs: np.ndarray) -> np.ndarray:
+    return torch.from_numpy(logs).logsumexp(1).numpy()

@@ -68,6 +68,19 @@ def concatenate(parts: Iterable[Tensors], axes: Mapping[str, int] | int = 0) -> 
     }
 
 
+def gather(chunks: Iterable[Tensors], count: int) -> Tensors:
+    """Join `count` draws as they come. Kept chunks would pin the freed memory between them."""
+    whole: Tensors = {}
+    done = 0
+    for chunk in chunks:
+        whole = whole or {name: v.new_empty(count, *v.shape[1:]) for name, v in chunk.items()}
+        for name, value in chunk.items():
+            whole[name][done : done + len(value)] = value
+        done += count_draws(chunk)
+    assert done == count
+    return whole
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """Draws are made again, from their seed, for each block of rows; none is kept."""
@@ -114,7 +127,7 @@ class Evaluation:
     def collect(self, read: Read, axes: Mapping[str, int]) -> Tensors:
         """`read` for every draw and row, draws first. `axes` are those of the rows in one run."""
         shifted = {name: axis + 1 for name, axis in axes.items()}
-        return concatenate(map(concatenate, self.blocks(read)), shifted)
+        return concatenate((gather(block, self.count) for block in self.blocks(read)), shifted)
 
     def run_on(self, block: Data) -> Run:
         model = self.description.model

@@ -121,7 +121,8 @@ class Prediction:
                 rank["below"] = torch.where(mask, rank["below"], torch.nan)
             return rank
 
-        rank = self._reduce(read, _averages, evaluation=evaluation.with_copies(STAND_INS))
+        copies = 1 if self._is_normal else STAND_INS
+        rank = self._reduce(read, _averages, evaluation=evaluation.with_copies(copies))
         with seeded(evaluation.seed):
             return rank["below"] + rank["at"] * torch.rand_like(rank["at"])
 

@@ -25,7 +25,7 @@ from ..runtime import progress_bar
 from .base import Posterior
 from .diagnostics import Diagnostics
 from .estimate import Estimate
-from .evaluation import concatenate
+from .evaluation import concatenate, gather
 from .vectorise import Tensors
 
 
@@ -165,7 +165,7 @@ class GuidePosterior(Posterior):
         def read(sites: dict[str, Message]) -> Tensors:
             return {"rows": -torch.stack([total_log_prob(sites[name]) for name in names]).sum()}
 
-        blocks = (concatenate(block)["rows"].double() for block in evaluation.blocks(read))
+        blocks = (gather(block, count)["rows"].double() for block in evaluation.blocks(read))
         return reduce(torch.add, blocks)
 
     def _sample_stats(self, count: int, seed: int) -> Tensors:

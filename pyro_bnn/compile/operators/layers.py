@@ -25,7 +25,7 @@ def _per_channel(vector: Array, x: Array) -> Array:
 
 
 def _padded(x: Array, value: float, margins: Sequence[tuple[int, ...]]) -> Array:
-    """Pad the last axes before, after and between. Rows go last meanwhile, as `windows` has them."""
+    """Pad the last axes before, after and between, with the rows last as `windows` has them."""
     if not any(map(any, margins)):
         return x
     none = [(0, 0, 0)]
