@@ -150,10 +150,9 @@ def report(results, options):
         memory = ", ".join(f"{found['megabytes']:.0f}" for found in pair)
         row(*key, *times, f"{ratios[-1]:.2f}x" if best else "", firsts, memory)
     if ratios:
-        print(
-            f"\nOver the {len(ratios)} cells with a peer, the geometric mean is "
-            f"{statistics.geometric_mean(ratios):.2f}x, and {sum(r < 1 for r in ratios)} are slower."
-        )
+        mean, slower = statistics.geometric_mean(ratios), sum(ratio < 1 for ratio in ratios)
+        print(f"\nOf {len(ratios)} cells with a peer, {slower} are slower than the fastest.")
+        print(f"The geometric mean is {mean:.2f}x.")
     report_fits({k: cell for k, cell in measured.items() if k[0] in GUIDES and "Pyro" in cell})
     print("", *failures, sep="\n")
 

@@ -130,6 +130,8 @@ def svi(task, guide, loss, stepwise=False):
 
 
 def nuts(task):
+    numpyro.enable_x64()
+    task = task.for_nuts()
     (network, _, starts), data = _program(task), _arrays(task, task.data(task.batch))
     options = {"max_tree_depth": tasks.LEAPFROG_DEPTH, "step_size": tasks.LEAPFROG_SIZE}
     options |= {"adapt_step_size": False, "adapt_mass_matrix": False}

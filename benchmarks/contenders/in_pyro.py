@@ -116,7 +116,9 @@ def _program(task):
     """The model, the weights that it starts at, and whether it takes many draws at once."""
     if task.name == "tiny":
         torch.set_num_threads(1)
-        starts = {n: 0.3 * torch.randn(shape, device=task.device) for n, shape in SHAPES.items()}
+        starts = {
+            n: 0.3 * torch.randn(shape).to(task.device, task.dtype) for n, shape in SHAPES.items()
+        }
         return model, starts, True
     net = task.network().requires_grad_(False)
     starts = {name: value.clone() for name, value in net.named_parameters()}
@@ -167,6 +169,7 @@ def svi(task, guide, loss):
 
 
 def nuts(task, jit):
+    task = task.for_nuts()
     program, starts, _ = _program(replace(task, rows=task.batch))
     options = {"max_tree_depth": tasks.LEAPFROG_DEPTH, "step_size": tasks.LEAPFROG_SIZE}
     options |= {"adapt_step_size": False, "adapt_mass_matrix": False, "max_plate_nesting": 1}

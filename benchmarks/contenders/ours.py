@@ -89,7 +89,7 @@ def svi(task, guide):
 
 def nuts(task):
     """A chain of `nuts`, taken from it just before it would run."""
-    options = {"max_tree_depth": tasks.LEAPFROG_DEPTH, "dtype": torch.float32, "seed": 0}
+    options = {"max_tree_depth": tasks.LEAPFROG_DEPTH, "seed": 0}
     options |= {"chains": 1, "warmup": 12, "draws": 10**8, "init": task.network().state_dict()}
     with (
         mock.patch.object(Chains, "run", autospec=True, side_effect=StopIteration) as started,

@@ -1,7 +1,7 @@
 """The five models of the wide table, with their data. Every weight has a standard normal prior."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
 
@@ -67,21 +67,26 @@ class Task:
     """The rows of an SVI step, and all that NUTS is given."""
     draws: int = 32
     device: str = "cpu"
+    dtype: torch.dtype = torch.float32
 
     def network(self):
         torch.manual_seed(0)
-        return self.build().to(self.device)
+        return self.build().to(self.device, self.dtype)
 
     def data(self, rows=None):
         generator = torch.Generator().manual_seed(1)
         x = torch.randn(self.rows, *self.row, generator=generator)
         y = x.flatten(1)[:, :1].sin() + torch.randn(self.rows, 1, generator=generator)
-        y = x.flatten(1)[:, : self.classes].argmax(1) if self.classes else y
-        return x[:rows].to(self.device), y[:rows].to(self.device)
+        y = x.flatten(1)[:, : self.classes].argmax(1) if self.classes else y.to(self.dtype)
+        return x[:rows].to(self.device, self.dtype), y[:rows].to(self.device)
 
     def batches(self):
         """Peers get theirs ready cut."""
         return cycle(zip(*(part.split(self.batch) for part in self.data()), strict=True))
+
+    def for_nuts(self):
+        """In float64, which our NUTS widens any model to."""
+        return replace(self, dtype=torch.float64)
 
     def wait(self):
         if self.device != "cpu":

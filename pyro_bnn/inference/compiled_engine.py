@@ -33,7 +33,7 @@ from ..compile.keys import random_key
 from ..compile.translate import evaluate
 from ..objectives.compiling import compile_checked, nudged
 from .feeds import make_feed
-from .payoff import require_faster
+from .payoff import prefers_turns, require_faster
 from .training import BETAS, Training
 
 _ADAM = optax.scale_by_adam(*BETAS)
@@ -212,15 +212,27 @@ def _loop(
         values: Sequence[Array],
         batch: Sequence[Array],
         constants: list[Array],
-        key: Array,
         weight: Array,
+        key: Array,
     ) -> tuple[Array, Array]:
         particle = partial(evaluate, graph, [*values, *batch], constants)
-        if particles == 1:
-            terms = particle(key)
-        else:
-            terms = [term.mean() for term in jax.vmap(particle)(jax.random.split(key, particles))]
+        terms = [term.mean() for term in jax.vmap(particle)(key)] if key.ndim else particle(key)
         return weight.astype(terms[1].dtype) * terms[1] + terms[2], jnp.stack(terms)
+
+    def estimate(key: Array, *arguments: Any) -> Any:
+        """The gradients and the terms, averaged over the particles."""
+        at = partial(jax.grad(objective, has_aux=True), *arguments)
+        if particles == 1:
+            return at(key)
+        keys = jax.random.split(key, particles)
+        if not prefers_turns(graph, device):
+            return at(keys)
+
+        def add(total: Any, key: Array) -> Any:
+            return jax.tree.map(lambda a, b: a + b / particles, total, at(key)), None
+
+        zeros = jax.tree.map(jnp.zeros_like, (arguments[0], jax.eval_shape(at, key)[1]))
+        return jax.lax.scan(add, zeros, keys)[0]
 
     def run(state: Any, arguments: tuple[Any, ...]) -> Any:
         data, constants, key, (start, stride, factors, rows), (done, history) = arguments
@@ -229,8 +241,8 @@ def _loop(
             (values, moments), history = carry
             picked = zip(data, axes, strict=False)
             batch = [jnp.take(x, rows[i], a, mode="clip") for x, a in picked] + data[len(axes) :]
-            gradients, terms = jax.grad(objective, has_aux=True)(
-                values, batch, constants, jax.random.fold_in(key, start + i), factors[i, 1]
+            gradients, terms = estimate(
+                jax.random.fold_in(key, start + i), values, batch, constants, factors[i, 1]
             )
             updates, moments = optimizer.update(gradients, moments, values)
             values = [

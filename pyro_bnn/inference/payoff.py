@@ -30,6 +30,11 @@ def require_faster(graph: Graph, device: torch.device) -> None:
             raise CompileError("on a CPU, torch runs an LSTM of this size faster than XLA")
 
 
+def prefers_turns(graph: Graph, device: torch.device) -> bool:
+    """Whether particles are quicker one after another than side by side."""
+    return device.type == "cpu" and "convolution" in graph.operators
+
+
 def _is_large_convolution(graph: Graph, node: Node) -> bool:
     operands: tuple[Ref, ...] = node.args[:2]
     x, weight = (_shape(graph.nodes[ref.node], ref.part) for ref in operands)

@@ -10,9 +10,16 @@ from torch.overrides import TorchFunctionMode
 
 
 class QuickerKernels(TorchFunctionMode):
+    used = False
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.max_pool2d and args and args[0].is_cpu:
-            func = func if torch.is_grad_enabled() else _max_pool2d
+        if (
+            func is functional.max_pool2d
+            and args
+            and args[0].is_cpu
+            and not torch.is_grad_enabled()
+        ):
+            func, self.used = _max_pool2d, True
         return func(*args, **(kwargs or {}))
 
 

@@ -2,11 +2,11 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from .kernels import QuickerKernels
 
@@ -22,18 +22,21 @@ def map_draws(
         with _BatchedBuffers(marker):
             return function(values)
 
-    with torch.no_grad(), QuickerKernels(), warnings.catch_warnings():
+    with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
         if count > 1:
             try:
                 return torch.vmap(batched, randomness="different")(dict(draws), torch.zeros(count))
             except Exception:  # Not all programs can be mapped; a real fault recurs in the loop.
                 pass
-        results = [function({name: v[i] for name, v in draws.items()}) for i in range(count)]
+        kernels, results = QuickerKernels(), []
+        for i in range(count):  # Watching every call costs time, which the first draw must justify.
+            with kernels if kernels.used or not i else nullcontext():
+                results.append(function({name: v[i] for name, v in draws.items()}))
     return {name: torch.stack([result[name] for result in results]) for name in results[0]}
 
 
-class _BatchedBuffers(TorchFunctionMode):
+class _BatchedBuffers(QuickerKernels):
     """Distributions draw by filling an empty tensor, which `vmap` needs to be one for each draw."""
 
     def __init__(self, marker: Tensor) -> None:
@@ -41,7 +44,7 @@ class _BatchedBuffers(TorchFunctionMode):
         self.marker = marker
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = super().__torch_function__(func, types, args, kwargs)
         by_shape = func is Tensor.new and len(args) == 2 and isinstance(args[1], torch.Size)
         if by_shape or func in (torch.empty, torch.empty_like, Tensor.new_empty):
             return self.marker.new_empty(result.shape, dtype=result.dtype, device=result.device)
