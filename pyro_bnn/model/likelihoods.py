@@ -101,6 +101,8 @@ class _WithScale(Likelihood):
             prior = dist.LogNormal(output.new_full((), -1.0), output.new_full((), 2.0))
         elif hasattr(self.scale, "log_prob"):
             prior = cast(self.scale, output)
+        elif isinstance(self.scale, float | int):  # Made on the device, with no copy to it.
+            return torch.full((), self.scale, dtype=output.dtype, device=output.device)
         else:
             return torch.as_tensor(self.scale, dtype=output.dtype, device=output.device)
         return pyro.sample("noise_scale", dist.Independent(prior, len(prior.batch_shape)))
