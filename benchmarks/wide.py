@@ -158,6 +158,8 @@ def report(results, options):
 
 
 def report_fits(measured):
+    """Each of ours counts its compilation, though a short fit of a large program skips it."""
+
     def whole(each, steps):
         return min(found["first"] + steps * found["steady"] for found in each)
 

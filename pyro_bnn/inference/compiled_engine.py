@@ -71,7 +71,10 @@ class CompiledEngine:
         *,
         only_if_faster: bool,
         alone: bool,
+        steps: int | None = None,
     ) -> None:
+        # A fit that resumes keeps its engine, and refits and sweeps share their compilation.
+        self.steps = steps if state is None and alone and not training.warm else None
         self.training, self.only_if_faster, self.alone = training, only_if_faster, alone
         self.device = next(iter(values.values())).device
         self.programs: dict[str, Compiled] = {}
@@ -157,7 +160,7 @@ class CompiledEngine:
 
         def vet(program: Compiled) -> None:
             if self.only_if_faster:
-                require_faster(program.graph, self.device)
+                require_faster(program.graph, self.device, self.steps)
 
         def warm_up(program: Compiled) -> None:
             if self.alone:

@@ -9,6 +9,9 @@ from ..compile.graph import Graph, Node, Ref
 from ..compile.operators.windows import CACHED_PATCHES, count_patches, suits_slices
 
 _MAX_OPERATORS = 20_000
+# Compiling an operator takes about as long as running it so many times in torch. A small program is
+# compiled anyway: that costs a few seconds at most, and the next fit reuses it.
+_REPAYING_STEPS, _QUICK_OPERATORS = 600, 600
 # XLA's time to compile an unrolled recurrence grows as the square of its length.
 _MAX_CELLS = 32
 _CELLS = ("unsafe_split", "_thnn_fused_lstm_cell", "_thnn_fused_gru_cell")
@@ -16,11 +19,13 @@ _CELLS = ("unsafe_split", "_thnn_fused_lstm_cell", "_thnn_fused_gru_cell")
 _MAX_STATES = 3 * 2**16
 
 
-def require_faster(graph: Graph, device: torch.device) -> None:
-    """Raise `CompileError` where torch would finish sooner. Call it inside `on_device`."""
+def require_faster(graph: Graph, device: torch.device, steps: int | None = None) -> None:
+    """Raise `CompileError` where torch would finish `steps` sooner. Call it inside `on_device`."""
     nodes = graph.nodes.values()
     if len(nodes) > _MAX_OPERATORS:
         raise CompileError(f"its {len(nodes):,} operators would take too long to compile")
+    if steps is not None and steps < _REPAYING_STEPS and len(nodes) > _QUICK_OPERATORS:
+        raise CompileError(f"{steps:,} steps would not repay compiling {len(nodes):,} operators")
     if sum(node.op in _CELLS for node in nodes) > _MAX_CELLS:
         raise CompileError("its unrolled recurrence would take too long to compile")
     for node in nodes if device.type == "cpu" else ():

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.overrides import TorchFunctionMode
 
-from ..distributions.tools import same_but_for_ones, typical_value, unwrap
+from ..distributions.tools import is_real, same_but_for_ones, typical_value, unwrap
 from .bnn import BNN
 from .data import Data
 from .rows import Rows, find_rows
@@ -21,6 +21,8 @@ from .validation import DataError, require_scorable
 
 BLOCK_ELEMENTS = 2**22
 """Rows and draws are evaluated in blocks whose largest tensor has about this many elements."""
+
+_LARGE_WEIGHT = 10_000
 
 Kind = Literal["latent", "observed", "factor", "deterministic"]
 
@@ -229,7 +231,13 @@ def _describe(
     given: Collection[str] | None,
 ) -> Description:
     def choose(msg: Message) -> Tensor | None:
-        return None if msg["name"] in (outputs or ()) else typical_value(msg["fn"])
+        if msg["name"] in (outputs or ()):
+            return None
+        own = msg["infer"].get("start") if given is not None else None
+        if own is not None and own.numel() > _LARGE_WEIGHT and is_real(msg["fn"].support):
+            # No fit starts from here, and finding the prior's middle would outlast a prediction.
+            return torch.randn_like(own).mul_(max(own.shape) ** -0.5)
+        return typical_value(msg["fn"])
 
     with torch.no_grad():
         with Sites(choose) as run_sites, _Shapes() as shapes:

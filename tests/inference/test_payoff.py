@@ -27,3 +27,11 @@ def test_only_small_layers_are_worth_compiling(layer, small, large, reason):
         require_faster(graph(small), CPU)
         with pytest.raises(CompileError, match=reason):
             require_faster(graph(large), CPU)
+
+
+def test_a_short_fit_does_not_repay_a_large_program():
+    net = nn.Sequential(*(nn.Tanh() for _ in range(700)))
+    graph = record(lambda x: [net(x)], [torch.zeros(())]).graph
+    require_faster(graph, CPU, 5000)
+    with pytest.raises(CompileError, match="100 steps would not repay"):
+        require_faster(graph, CPU, 100)
