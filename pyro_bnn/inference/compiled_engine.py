@@ -38,6 +38,8 @@ from .training import BETAS, Training
 
 _ADAM = optax.scale_by_adam(*BETAS)
 _MAX_SHAPES = 3
+# Particles in turns are up to twice as quick unrolled, but each is then compiled.
+_MAX_UNROLLED = 4
 
 
 class _Plan(NamedTuple):
@@ -235,7 +237,7 @@ def _loop(
             return jax.tree.map(lambda a, b: a + b / particles, total, at(key)), None
 
         zeros = jax.tree.map(jnp.zeros_like, (arguments[0], jax.eval_shape(at, key)[1]))
-        return jax.lax.scan(add, zeros, keys)[0]
+        return jax.lax.scan(add, zeros, keys, unroll=particles <= _MAX_UNROLLED)[0]
 
     def run(state: Any, arguments: tuple[Any, ...]) -> Any:
         data, constants, key, (start, stride, factors, rows), (done, history) = arguments

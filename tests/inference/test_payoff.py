@@ -1,10 +1,14 @@
+from functools import cache
+
 import pytest
 import torch
 from torch import nn
 
+import pyro_bnn as bnn
 from pyro_bnn.compile import CompileError
 from pyro_bnn.compile.backend import on_device
 from pyro_bnn.compile.record import record
+from pyro_bnn.inference import compiled_engine
 from pyro_bnn.inference.payoff import require_faster
 
 CPU = torch.device("cpu")
@@ -35,3 +39,18 @@ def test_a_short_fit_does_not_repay_a_large_program():
     require_faster(graph, CPU, 5000)
     with pytest.raises(CompileError, match="100 steps would not repay"):
         require_faster(graph, CPU, 100)
+
+
+def test_particles_in_turns_are_those_side_by_side(monkeypatch):
+    model = bnn.BNN(nn.Conv1d(1, 1, 2, bias=False), bnn.likelihoods.Gaussian(1.0))
+    x, y = torch.randn(6, 1, 3), torch.randn(6, 1, 2)
+
+    def losses():
+        fit = bnn.svi(model, bnn.guides.MeanField(model), x, y, steps=20, particles=5, seed=0)
+        assert fit.diagnostics.engine == "compiled"
+        return fit.history["loss"].to_numpy()
+
+    in_turns = losses()
+    monkeypatch.setattr(compiled_engine, "prefers_turns", lambda *_: False)
+    monkeypatch.setattr(compiled_engine, "_loop", cache(compiled_engine._loop.__wrapped__))
+    assert in_turns == pytest.approx(losses(), rel=1e-4)
