@@ -101,8 +101,10 @@ def nuts(task):
         chain.advance(options["warmup"])
 
     def run(draws):
-        chain.advance(draws)
-        return int(chain.reached.kept[-1]["n_steps"].sum())
+        end, before = chain.reached.step + draws, len(chain.reached.kept)
+        while chain.reached.step < end:
+            chain.advance(end - chain.reached.step)
+        return sum(int(kept["n_steps"].sum()) for kept in chain.reached.kept[before:])
 
     return run
 

@@ -24,7 +24,7 @@ def count_patches(result: Sequence[int], weight: Sequence[int], channels: int) -
 
 
 def suits_slices(kernel: Sequence[int]) -> bool:
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     on_cpu = getattr(device, "platform", device or jax.default_backend()) == "cpu"
     return on_cpu and sum(kernel) <= _MAX_OFFSETS
 
