@@ -33,12 +33,13 @@ from ..compile.keys import random_key
 from ..compile.translate import evaluate
 from ..objectives.compiling import compile_checked, nudged
 from .feeds import make_feed
+from .payoff import prefers_turns, require_faster
 from .training import BETAS, Training
 
 _ADAM = optax.scale_by_adam(*BETAS)
 _MAX_SHAPES = 3
-# Compile time grows with the operators, and a long unrolled recurrence has very many.
-_MAX_OPERATORS = 20_000
+# Particles in turns are up to twice as quick unrolled, but each is then compiled.
+_MAX_UNROLLED = 4
 
 
 class _Plan(NamedTuple):
@@ -72,7 +73,10 @@ class CompiledEngine:
         *,
         only_if_faster: bool,
         alone: bool,
+        steps: int | None = None,
     ) -> None:
+        # A fit that resumes keeps its engine, and refits and sweeps share their compilation.
+        self.steps = steps if state is None and alone and not training.warm else None
         self.training, self.only_if_faster, self.alone = training, only_if_faster, alone
         self.device = next(iter(values.values())).device
         self.programs: dict[str, Compiled] = {}
@@ -158,7 +162,7 @@ class CompiledEngine:
 
         def vet(program: Compiled) -> None:
             if self.only_if_faster:
-                _require_faster(program.graph, self.device)
+                require_faster(program.graph, self.device, self.steps)
 
         def warm_up(program: Compiled) -> None:
             if self.alone:
@@ -193,13 +197,6 @@ def advance_together(
     return [terms[: len(own)] for terms, own in zip(np.asarray(tapes.history), rates, strict=True)]
 
 
-def _require_faster(graph: Graph, device: torch.device) -> None:
-    if device.type == "cpu" and "convolution" in graph.operators:
-        raise CompileError("on a CPU, torch runs convolutions faster than XLA")
-    if len(graph.nodes) > _MAX_OPERATORS:
-        raise CompileError(f"its {len(graph.nodes):,} operators would take too long to compile")
-
-
 @lru_cache(CACHE_SIZE)
 def _initial_state(optimizer: Any) -> Callable[..., Any]:
     return jax.jit(optimizer.init)
@@ -220,15 +217,27 @@ def _loop(
         values: Sequence[Array],
         batch: Sequence[Array],
         constants: list[Array],
-        key: Array,
         weight: Array,
+        key: Array,
     ) -> tuple[Array, Array]:
         particle = partial(evaluate, graph, [*values, *batch], constants)
-        if particles == 1:
-            terms = particle(key)
-        else:
-            terms = [term.mean() for term in jax.vmap(particle)(jax.random.split(key, particles))]
+        terms = [term.mean() for term in jax.vmap(particle)(key)] if key.ndim else particle(key)
         return weight.astype(terms[1].dtype) * terms[1] + terms[2], jnp.stack(terms)
+
+    def estimate(key: Array, *arguments: Any) -> Any:
+        """The gradients and the terms, averaged over the particles."""
+        at = partial(jax.grad(objective, has_aux=True), *arguments)
+        if particles == 1:
+            return at(key)
+        keys = jax.random.split(key, particles)
+        if not prefers_turns(graph, device):
+            return at(keys)
+
+        def add(total: Any, key: Array) -> Any:
+            return jax.tree.map(lambda a, b: a + b / particles, total, at(key)), None
+
+        zeros = jax.tree.map(jnp.zeros_like, (arguments[0], jax.eval_shape(at, key)[1]))
+        return jax.lax.scan(add, zeros, keys, unroll=particles <= _MAX_UNROLLED)[0]
 
     def run(state: Any, arguments: tuple[Any, ...]) -> Any:
         data, constants, key, (start, stride, factors, rows), (done, history) = arguments
@@ -237,8 +246,8 @@ def _loop(
             (values, moments), history = carry
             picked = zip(data, axes, strict=False)
             batch = [jnp.take(x, rows[i], a, mode="clip") for x, a in picked] + data[len(axes) :]
-            gradients, terms = jax.grad(objective, has_aux=True)(
-                values, batch, constants, jax.random.fold_in(key, start + i), factors[i, 1]
+            gradients, terms = estimate(
+                jax.random.fold_in(key, start + i), values, batch, constants, factors[i, 1]
             )
             updates, moments = optimizer.update(gradients, moments, values)
             values = [

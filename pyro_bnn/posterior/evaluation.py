@@ -17,6 +17,9 @@ from ..runtime import derive_seed, progress_bar
 from .input_noise import InputNoise
 from .vectorise import Tensors, map_draws
 
+_CACHE_SHARE = 4
+"""A CPU takes draws in this share of a block, which stays in its cache and in memory it holds."""
+
 Read = Callable[[dict[str, Message]], Tensors]
 """From the sites of one run to the tensors wanted from it."""
 
@@ -65,6 +68,19 @@ def concatenate(parts: Iterable[Tensors], axes: Mapping[str, int] | int = 0) -> 
     }
 
 
+def gather(chunks: Iterable[Tensors], count: int) -> Tensors:
+    """Join `count` draws as they come. Kept chunks would pin the freed memory between them."""
+    whole: Tensors = {}
+    done = 0
+    for chunk in chunks:
+        whole = whole or {name: v.new_empty(count, *v.shape[1:]) for name, v in chunk.items()}
+        for name, value in chunk.items():
+            whole[name][done : done + len(value)] = value
+        done += count_draws(chunk)
+    assert done == count
+    return whole
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """Draws are made again, from their seed, for each block of rows; none is kept."""
@@ -111,7 +127,7 @@ class Evaluation:
     def collect(self, read: Read, axes: Mapping[str, int]) -> Tensors:
         """`read` for every draw and row, draws first. `axes` are those of the rows in one run."""
         shifted = {name: axis + 1 for name, axis in axes.items()}
-        return concatenate(map(concatenate, self.blocks(read)), shifted)
+        return concatenate((gather(block, self.count) for block in self.blocks(read)), shifted)
 
     def run_on(self, block: Data) -> Run:
         model = self.description.model
@@ -134,7 +150,9 @@ class Evaluation:
     ) -> Iterator[Tensors]:
         description = self.dataset.description
         rows = description.count_rows(block)
-        size = max(1, BLOCK_ELEMENTS // (rows * description.row_cost * self.copies))
+        on_cpu = all(site.typical.is_cpu for site in description.latents.values())
+        elements = BLOCK_ELEMENTS // (_CACHE_SHARE if on_cpu else 1)
+        size = max(1, elements // (rows * description.row_cost * self.copies))
         one, done = self.run_on(block), 0
         for chunk in self.chunks():
             total = count_draws(chunk)
