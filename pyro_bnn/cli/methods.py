@@ -102,20 +102,17 @@ class Plan:
         self, method: str, draws: int | None, seed: int, checkpoint: Path | None = None
     ) -> Posterior:
         """It does not warn of a fit that has not converged: the caller prints the verdict."""
-        model, options = (
-            self.job.model_for(method),
-            dict[str, Any](seed=seed, checkpoint=checkpoint),
-        )
+        model, (x, y) = self.job.model_for(method), self.job.train
+        options: dict[str, Any] = {"seed": seed, "checkpoint": checkpoint}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*NOT CONVERGED")
             if method == "nuts":
-                return nuts(model, *self.job.train, **self._nuts_settings(draws), **options)
+                return nuts(model, x, y, **self._nuts_settings(draws), **options)
             if method == "laplace":
                 return self._laplace(model, options)
             if method == "dropout" and self.job.point_model is not None:
-                return self._stopped_early(
-                    model, Dropout(model, p=TABLE_DROPOUT, init_loc=self._start(model)), options
-                )
+                guide = Dropout(model, p=TABLE_DROPOUT, init_loc=self._start(model))
+                return self._stopped_early(model, guide, options)
             if method in COSTLY and self.description.size > MAX_FULL_COVARIANCE:
                 options["steps"] = COSTLY_STEPS
             return self._svi(model, GUIDES[method](model), self.job.train, options)

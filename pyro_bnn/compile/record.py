@@ -44,16 +44,13 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
 
 @contextmanager
 def _unfused() -> Iterator[None]:
-    """The fused recurrent kernels of these libraries are opaque."""
-    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
-    before = [backend.enabled for backend in backends]
+    """cuDNN's fused recurrent kernels are opaque."""
+    cudnn: Any = torch.backends.cudnn
+    before, cudnn.enabled = cudnn.enabled, False
     try:
-        for backend in backends:
-            backend.enabled = False
         yield
     finally:
-        for backend, enabled in zip(backends, before, strict=True):
-            backend.enabled = enabled
+        cudnn.enabled = before
 
 
 class _Recorder(TorchDispatchMode):

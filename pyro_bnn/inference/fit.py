@@ -114,7 +114,8 @@ class Fit:
             from .compiled_engine import CompiledEngine  # This imports JAX.
 
             options = {"only_if_faster": self.wanted_engine == "auto", "alone": alone}
-            self.engine = CompiledEngine(self.training, values, state, **options)
+            steps = self.schedule.steps if state is None else None  # A resumed fit has its engine.
+            self.engine = CompiledEngine(self.training, values, state, steps=steps, **options)
         except CompileError as error:
             self._go_eager(error)
 

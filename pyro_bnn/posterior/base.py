@@ -41,6 +41,7 @@ class Posterior(Predicting):
 
     @property
     def diagnostics(self) -> Diagnostics:
+        """How it was fitted, and whether to trust it."""
         return self._diagnostics
 
     @property

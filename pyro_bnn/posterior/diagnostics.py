@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnostics:
+    """How a posterior was fitted, and whether to trust it."""
+
     method: str
     """One of "svi", "nuts", "laplace", "prior", "guide", "draws", "moments" or "ensemble"."""
     seconds: float | None = None
@@ -15,14 +17,17 @@ class Diagnostics:
     engine_reason: str | None = None
     """Why the fit was not compiled."""
     steps: int | None = None
+    """Of SVI, or of each chain with its warm-up."""
     converged: bool | None = None
     """None where nothing judged it, as with a fixed number of SVI steps."""
     problems: tuple[str, ...] = ()
+    """Why it has not converged."""
     r_hat: Mapping[str, float] = field(default_factory=dict)
     """NUTS: the worst R-hat of the log likelihood, the predictions, scales and named sites."""
     ess: Mapping[str, float] = field(default_factory=dict)
     """NUTS: the smallest bulk effective sample size of the same."""
     divergences: int | None = None
+    """NUTS: how many draws diverged."""
 
     @property
     def verdict(self) -> str:

@@ -151,13 +151,18 @@ class Drawing(ABC):
         """Whether one draw may take a pass over all rows at once."""
         return self.dataset.description.obstacle is not None
 
+    @property
+    def _draw_elements(self) -> int:
+        """The size of the largest tensor that a draw makes, where that exceeds the model's own."""
+        return 0
+
     @cached_property
     def _chunk_size(self) -> int:
         """How many draws share a seed, which is why it is saved."""
         cost = self._size
         if self._dataset is not None and self._draws_read_rows:
             description = self._dataset.description
-            cost += description.rows.count * description.row_cost
+            cost += max(description.rows.count * description.row_cost, self._draw_elements)
         return min(250, max(1, BLOCK_ELEMENTS // cost))
 
     def _fresh_chunks(

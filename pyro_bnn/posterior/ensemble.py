@@ -60,7 +60,7 @@ def ensemble(posteriors: Iterable[Posterior]) -> "Ensemble":
 
 
 class Ensemble(Posterior):
-    """Its draws come member after member, and ArviZ sees each member as a chain."""
+    """An equal mixture. Its draws come member after member, and ArviZ sees each as a chain."""
 
     def __init__(self, members: Sequence[Posterior]) -> None:
         self._members = tuple(members)
@@ -74,6 +74,7 @@ class Ensemble(Posterior):
 
     @property
     def members(self) -> tuple[Posterior, ...]:
+        """The posteriors that it mixes."""
         return self._members
 
     @property

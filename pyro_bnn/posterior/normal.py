@@ -107,6 +107,8 @@ class GaussianPosterior(GuidePosterior):
 
 
 class LaplacePosterior(GaussianPosterior):
+    """What `laplace` returns: a Gaussian around trained weights."""
+
     def __init__(
         self, *args: Any, prior_precision: float | None, log_evidence: float, **kwargs: Any
     ) -> None:
@@ -120,5 +122,8 @@ class LaplacePosterior(GaussianPosterior):
 
     @property
     def log_evidence(self) -> float:
-        """Laplace's estimate of the log marginal likelihood, given every site but the weights."""
+        """Laplace's estimate of the log marginal likelihood, given every site but the weights.
+
+        For a tuned prior it is the maximum, before any narrowing.
+        """
         return self._log_evidence

@@ -168,6 +168,11 @@ class Predicting(Drawing):
         `probs`, `logit_mean` and `logit_variance`.
         """
         method, predictor = self._method("single_pass", covariance), self._predictor
+        if self._calibration not in (None, method):
+            raise ValueError(
+                "the calibration is for another method or covariance, so the module would lose "
+                "it; calibrate with method='single_pass' and the covariance to serve"
+            )
         if x is None and self._dataset is None:
             raise ValueError("as_module needs an example x, since the posterior has no data")
         if x is None:

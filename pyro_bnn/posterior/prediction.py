@@ -59,6 +59,7 @@ class Prediction:
 
     @property
     def variance(self) -> Tensor:
+        """The sum of `epistemic` and `aleatoric`."""
         return self._moments["epistemic"] + self._moments["variance"]
 
     def interval(self, prob: float = 0.9) -> tuple[Tensor, Tensor]:
@@ -133,6 +134,7 @@ class Prediction:
 
     @property
     def is_binary(self) -> bool:
+        """Whether each element is a label of 0 or 1."""
         return issubclass(self._site.family, torch.distributions.Bernoulli)
 
     @property

@@ -17,6 +17,7 @@ from ..distributions.tools import unwrap
 from ..guides import Guide
 from ..model.data import Data, bind
 from ..model.dataset import Dataset
+from ..model.description import BLOCK_ELEMENTS
 from ..model.parameters import Parameters
 from ..model.sites import Message, total_log_prob
 from ..model.snapshot import snapshot
@@ -40,6 +41,10 @@ def _evict_namesakes(guide: Any, args: Any) -> None:
 
 
 class GuidePosterior(Posterior):
+    """What `svi` and `from_guide` return: a posterior that draws from a fitted guide."""
+
+    _kept: tuple[Any, list[Tensors]] = None, []
+
     def __init__(
         self,
         model: Callable[..., Any],
@@ -77,6 +82,10 @@ class GuidePosterior(Posterior):
         guide = self._guide
         return super()._draws_read_rows or (isinstance(guide, Guide) and guide.needs_all_rows)
 
+    @property
+    def _draw_elements(self) -> int:
+        return self._guide.draw_elements if isinstance(self._guide, Guide) else 0
+
     @cached_property
     def _sites(self) -> dict[str, Message]:
         with self._parameters.running(0), torch.no_grad():
@@ -97,7 +106,13 @@ class GuidePosterior(Posterior):
             sites = run_guide(self._guide, self._guide_data)
             return {name: sites[name]["value"] for name in names}
 
-        return self._fresh_chunks(draw, count, seed)
+        chunks = self._fresh_chunks(draw, count, seed)
+        if not self._draw_elements or count * self._size > BLOCK_ELEMENTS:
+            return chunks
+        # Each takes a pass over the fitted rows, and every block of new rows asks for them again.
+        if (kept := self._kept)[0] != (count, seed):
+            kept = self._kept = (count, seed), list(chunks)
+        return iter(kept[1])
 
     def free_energy_terms(
         self, *, draws: int | None = None, seed: int, progress: bool | None = False
@@ -122,6 +137,7 @@ class GuidePosterior(Posterior):
 
     @property
     def trains_on_bound(self) -> bool:
+        """Whether `training_objective` is the free energy."""
         return not isinstance(self._guide, Guide) or self._guide.trains_on_bound
 
     def _terms(

@@ -56,7 +56,7 @@ def test_the_chosen_weights_are_named_and_the_same_in_each_posterior():
 
 
 def test_one_chunk_of_full_draws_is_held_at_a_time(monkeypatch):
-    monkeypatch.setattr("pyro_bnn.posterior.base.BLOCK_ELEMENTS", 800)
+    monkeypatch.setattr("pyro_bnn.posterior.drawing.BLOCK_ELEMENTS", 800)
     posterior, made, held = bnn.from_guide(one_factor, one_factor), [], []
     chunks = posterior._chunks
 

@@ -120,3 +120,15 @@ def test_minibatches_are_refused():
     case = Linear.simulate()
     with pytest.raises(ValueError, match="needs all rows"):
         quick_fit(case.model, case.x, case.y, Collapsed(case.model), batch_size=10)
+
+
+def test_draws_are_made_once_for_all_passes_of_a_prediction(monkeypatch):
+    case, calls, draw = Linear.simulate(), [], Collapsed.draw
+    fit = bnn.svi(case.model, Collapsed(case.model), case.x, case.y, seed=0)
+    prediction = fit.predict(case.x, draws=50, seed=0)
+    mean = prediction.mean
+    monkeypatch.setattr(Collapsed, "draw", lambda *args: (calls.append(1), draw(*args))[1])
+    prediction.interval(0.9)
+    assert not calls
+    assert not fit.predict(case.x, draws=50, seed=1).mean.equal(mean)
+    assert fit.predict(case.x, draws=50, seed=0).mean.equal(mean)

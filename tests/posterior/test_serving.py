@@ -172,3 +172,10 @@ def test_a_transformer_with_keyword_inputs_is_lifted_fitted_and_predicted():
     assert list(fit.sample(1)) == ["classifier.weight", "classifier.bias"]
     assert_close(fit.predict(x).probs, fit.predict(x, **SINGLE).probs)
     assert torch.equal(bnn.laplace(model, x, y).predict(x).probs.argmax(1), logits.argmax(1))
+
+
+def test_a_scale_of_another_method_is_not_dropped_in_silence():
+    x, y = torch.randn(20, 2), torch.randn(20)
+    fit = bnn.laplace(regression(), x, y).calibrate(x, y, method="linearised")
+    with pytest.raises(ValueError, match="calibration is for another method"):
+        fit.as_module()
