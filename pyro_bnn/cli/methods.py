@@ -47,6 +47,7 @@ GUIDES: dict[str, Callable[..., Any]] = {
 COSTLY = ("full-covariance", "gaussian-flow", "gamma-flow", "implicit")
 COSTLY_STEPS = 3000
 """On a larger network these would go on gaining a little for minutes."""
+START_STEPS = 500
 TABLE_DROPOUT = {"output.weight": 0.01}
 MAX_FULL_BATCH = 2000
 BATCH_SIZE = 256
@@ -102,20 +103,30 @@ class Plan:
         self, method: str, draws: int | None, seed: int, checkpoint: Path | None = None
     ) -> Posterior:
         """It does not warn of a fit that has not converged: the caller prints the verdict."""
-        model, (x, y) = self.job.model_for(method), self.job.train
-        options: dict[str, Any] = {"seed": seed, "checkpoint": checkpoint}
+        started = time.perf_counter()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*NOT CONVERGED")
-            if method == "nuts":
-                return nuts(model, x, y, **self._nuts_settings(draws), **options)
-            if method == "laplace":
-                return self._laplace(model, options)
-            if method == "dropout" and self.job.point_model is not None:
-                guide = Dropout(model, p=TABLE_DROPOUT, init_loc=self._start(model))
-                return self._stopped_early(model, guide, options)
-            if method in COSTLY and self.description.size > MAX_FULL_COVARIANCE:
-                options["steps"] = COSTLY_STEPS
-            return self._svi(model, GUIDES[method](model), self.job.train, options)
+            fit = self._fit(method, draws, {"seed": seed, "checkpoint": checkpoint})
+        # Its time includes any fits that it started from. No one else holds it yet.
+        fit._diagnostics = replace(fit.diagnostics, seconds=time.perf_counter() - started)
+        return fit
+
+    def _fit(self, method: str, draws: int | None, options: dict[str, Any]) -> Posterior:
+        model, (x, y) = self.job.model_for(method), self.job.train
+        if method == "nuts":
+            return nuts(model, x, y, **self._nuts_settings(draws), **options)
+        if method == "laplace":
+            return self._laplace(model, options)
+        if method == "dropout" and self.job.units:
+            guide = Dropout(model, p=TABLE_DROPOUT, init_loc=self._start(model))
+            return self._stopped_early(model, guide, options)
+        if self.job.units and self.collapses and method not in ("collapsed", "low-rank"):
+            # On its own, such a guide may leave the mean's errors to the varying noise.
+            start = svi(model, Collapsed(model), x, y, steps=START_STEPS, seed=options["seed"])
+            options = options | {"init": start}
+        if method in COSTLY and self.description.size > MAX_FULL_COVARIANCE:
+            options = options | {"steps": COSTLY_STEPS}
+        return self._svi(model, GUIDES[method](model), self.job.train, options)
 
     def _svi(self, model: Any, guide: Any, rows: Any, options: dict[str, Any]) -> Posterior:
         many = self.description.obstacle is None and self.description.rows.count > MAX_FULL_BATCH
@@ -133,19 +144,17 @@ class Plan:
         order = np.random.default_rng(options["seed"]).permutation(self.description.rows.count)
         parts = np.split(order, [min(len(order) // 7 + 1, MAX_VALIDATION_ROWS)])
         held, rest = (tuple(column[part] for column in self.job.train) for part in parts)
-        return self._svi(model, guide, rest, options | {"steps": 3000, "validation": held})
+        # A noisy table is overfitted before a long fit's first review, so a short one competes.
+        lengths = {"steps": 3000}, {"steps": 200, "checkpoint": None}
+        fits = [self._svi(model, guide, rest, options | {"validation": held} | n) for n in lengths]
+        return max(fits, key=lambda fit: float(fit.log_prob(*held, draws=100, seed=0).mean()))
 
     def _laplace(self, model: Any, options: dict[str, Any]) -> Posterior:
         if self.job.point_model is None:
             raise ValueError("the command fits it to tables alone")
-        started = time.perf_counter()
         guide = AutoDelta(model, init_loc_fn=init_to_value(values=self._start(model)))
         trained = self._stopped_early(model, guide, options).sample(1, seed=0)
-        fit = laplace(
-            model, *self.job.train, at={name: trained[name][0] for name in model.weight_names}
-        )
-        fit._diagnostics = replace(fit.diagnostics, seconds=time.perf_counter() - started)
-        return fit
+        return laplace(model, *self.job.train, at={n: trained[n][0] for n in model.weight_names})
 
     def _nuts_settings(self, draws: int | None) -> dict[str, Any]:
         if self.description.size <= MAX_FULL_COVARIANCE and self.work <= LIGHT_WORK:

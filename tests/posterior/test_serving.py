@@ -5,7 +5,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 import transformers
-from cases import mlp, quick_fit, run_python
+from cases import mlp, quick_fit, regression, run_python
 from gaussians import around
 from torch import nn
 from torch.testing import assert_close
