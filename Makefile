@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test tutorials reference dist check-dist bench bench-laplace
+.PHONY: install demo test tutorials reference dist check-dist bench bench-wide bench-laplace
 
 install: $(INSTALLED)
 
@@ -42,6 +42,9 @@ check-dist: dist
 
 bench: install .venv-peers
 	PYTHONPATH=.venv-peers $(BIN)/python -m benchmarks.speed
+
+bench-wide: install .venv-peers
+	PYTHONPATH=.venv-peers $(BIN)/python -m benchmarks.wide
 
 # laplace-torch declares torchvision too. These are what it imports.
 LAPLACE := laplace-torch==0.5.1 curvlinops-for-pytorch==3.0.1 backpack-for-pytorch==1.7.1 \

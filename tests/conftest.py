@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pyro
@@ -9,6 +10,13 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 torch.set_num_threads(1)
 os.environ["XDG_CACHE_HOME"] = os.devnull  # Or the command would turn on JAX's cache for all tests.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Or each full collection walks all that earlier tests have compiled, which takes a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

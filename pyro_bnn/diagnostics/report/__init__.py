@@ -9,11 +9,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.colors import to_hex
 
+from .. import plots
 from ..blank import Blank
 from ..columns import columns_of
 from ..files import DPI
 from ..fit import Fit
-from ..plots import PLOTS
 from ..plots.style import colour
 from ..reading import Reading
 from ..study import Study
@@ -96,8 +96,8 @@ def _plot(kind: str, picture: bytes) -> dict[str, Any]:
     """Every plot is shown at one scale, so that its text has one size."""
     width, height = (side * _PIXELS_AN_INCH // DPI for side in struct.unpack(">II", picture[16:24]))
     return {
-        "heading": PLOTS[kind].heading,
-        "caption": PLOTS[kind].caption,
+        "heading": plots.PLOTS[kind].heading,
+        "caption": plots.PLOTS[kind].caption,
         "data": base64.b64encode(picture).decode(),
         "width": width,
         "height": height,
