@@ -92,6 +92,7 @@ def nuts(task):
     options = {"max_tree_depth": tasks.LEAPFROG_DEPTH, "seed": 0}
     options |= {"chains": 1, "warmup": 12, "draws": 10**8, "init": task.network().state_dict()}
     with (
+        mock.patch("pyro_bnn.capacity.capacity", return_value=float("inf")),  # It keeps few draws.
         mock.patch.object(Chains, "run", autospec=True, side_effect=StopIteration) as started,
         suppress(StopIteration),
     ):
