@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..capacity import require_memory
+from ..distributions.tools import is_positive
 from ..model.data import Data, as_called
 from ..model.description import Description
 from ..model.snapshot import snapshot
@@ -19,6 +20,8 @@ from .output_layer import find_output_layer, solve
 from .per_unit import PerUnit
 
 MAX_FULL_COVARIANCE = 200
+MAX_WITH_KNOWN_SCALES = 1000
+"""With known noise and priors, correlations between units go on paying, by tens of nats."""
 
 
 class Collapsed(Guide):
@@ -35,7 +38,8 @@ class Collapsed(Guide):
     Args:
         model: The model to fit.
         inner: The guide for the other sites: one of ours, or a function from a model to any guide.
-            By default `FullCovariance` for up to 200 values, and `PerUnit` beyond.
+            By default `FullCovariance` for up to 1,000 values, or 200 if some are scales, and
+            `PerUnit` beyond.
     """
 
     needs_all_rows = True
@@ -67,7 +71,9 @@ class Collapsed(Guide):
         rest = replace(description, model=model, sites=sites)
         (inner,) = self._make_inner
         if inner is None:
-            inner = FullCovariance if rest.size <= MAX_FULL_COVARIANCE else PerUnit
+            known = not any(is_positive(site.support) for site in rest.latents.values())
+            most = MAX_WITH_KNOWN_SCALES if known else MAX_FULL_COVARIANCE
+            inner = FullCovariance if rest.size <= most else PerUnit
         self.inner: Any = None
         if rest.latents:
             self.inner = snapshot(inner)[0] if isinstance(inner, Guide) else inner(model)

@@ -59,9 +59,12 @@ def test_wide_layers_stay_mean_field_and_kernels_are_units():
     assert guide.local_sites == ("3.weight",)
 
 
-@pytest.mark.parametrize(("width", "inner"), [(20, FullCovariance), (80, PerUnit)])
-def test_collapsed_takes_it_for_larger_networks(width, inner):
-    model = bnn.BNN(mlp(2, width, 1), bnn.likelihoods.Gaussian())
+@pytest.mark.parametrize(
+    ("width", "noise", "inner"),
+    [(20, None, FullCovariance), (80, None, PerUnit), (80, 1.0, FullCovariance)],
+)
+def test_collapsed_takes_it_for_larger_networks(width, noise, inner):
+    model = bnn.BNN(mlp(2, width, 1), bnn.likelihoods.Gaussian(noise))
     guide = quick_fit(model, torch.randn(9, 2), torch.randn(9), Collapsed(model)).guide
     assert type(guide.inner) is inner
     assert guide.haste == inner.haste
