@@ -23,6 +23,8 @@ CPU_HINTS: dict[str, Any] = {
 }
 # An SVI loop compiles up to a fifth sooner at this level, and its steps are no slower.
 CPU_SVI_HINTS: dict[str, Any] = CPU_HINTS | {"xla_backend_optimization_level": 1}
+# Without a gradient, the library's fused sums nearly halve a transformer's time.
+CPU_FORWARD_HINTS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 # For programs that run once, where compiling is all of the cost.
 CPU_QUICK_HINTS: dict[str, Any] = {"xla_backend_optimization_level": 0}
 

@@ -84,11 +84,13 @@ class BNN:
 
     def __call__(self, x: Any, y: Tensor | None = None) -> Tensor:
         """Draw the weights and observe `y`. A tuple or dict `x` holds the network's arguments."""
-        args, kwargs = _as_arguments(x)
+        return self._likelihood(self.output(self.draw_weights(), x), y)
+
+    def output(self, weights: dict[str, Tensor], x: Any) -> Any:
+        """What the network returns for `x` at these weights."""
         owner, net = _STAND_IN.get() or (self, self._net)
         net = net if owner is self else self._net
-        output = torch.func.functional_call(net, self.draw_weights(), args, kwargs)
-        return self._likelihood(output, y)
+        return torch.func.functional_call(net, weights, *_as_arguments(x))
 
     def draw_weights(self) -> dict[str, Tensor]:
         """The part of the model that needs no data: the weights, and any sites of their priors."""

@@ -1,5 +1,6 @@
 """One run of a Pyro program, and the log probability of its sites."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -112,6 +113,13 @@ def weighted(msg: Message, log_prob: Tensor) -> Tensor:
 
 def total_log_prob(msg: Message) -> Tensor:
     """What the site adds to the log density."""
+    fn, mask = unwrap(msg["fn"], msg["mask"])
+    plain = type(fn) is dist.Normal and mask is None and not isinstance(msg["scale"], Tensor)
+    if plain and not torch.is_grad_enabled() and msg["value"].shape == fn.batch_shape:
+        # `log_prob` makes six tensors the size of all draws of a weight, and this makes two.
+        z = (msg["value"] - fn.loc) / fn.scale
+        spread = fn.scale.log().sum() + z.numel() * math.log(2 * math.pi) / 2
+        return (z.mul_(z).sum() / 2 + spread) * -msg["scale"]
     return weighted(msg, msg["fn"].log_prob(_scorable(msg)))
 
 

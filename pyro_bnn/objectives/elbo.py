@@ -43,7 +43,7 @@ class Terms(NamedTuple):
 def run_guide(guide: Callable[..., Any], data: Data) -> dict[str, Message]:
     """The guide's sites."""
     if not isinstance(guide, GuideMessenger):
-        with _DirichletFromGammas():
+        with _DirichletFromGammas(), _NormalInPlace():
             return run(guide, data)
     data.call(guide)  # This kind of guide runs inside the model.
     sites = guide.get_traces()[1].nodes.items()
@@ -154,6 +154,17 @@ def _kl(guide: Any, prior: Any) -> Tensor | None:
         except NotImplementedError:
             return None
     return sum_rightmost(kl, prior.event_dim - len(p.event_shape))
+
+
+class _NormalInPlace(pyro.poutine.messenger.Messenger):
+    """The same draw as `rsample`'s. For many weights, its two new tensors double the time."""
+
+    def _pyro_sample(self, msg: Message) -> None:
+        fn, mask = unwrap(msg["fn"])
+        plain = type(fn) is dist.Normal and mask is None and not (msg["args"] or msg["kwargs"])
+        if plain and msg["value"] is None and not torch.is_grad_enabled():
+            noise = torch.empty(fn.loc.shape, dtype=fn.loc.dtype, device=fn.loc.device).normal_()
+            msg["value"] = noise.mul_(fn.scale).add_(fn.loc)
 
 
 class _DirichletFromGammas(pyro.poutine.messenger.Messenger):

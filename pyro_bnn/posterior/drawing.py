@@ -30,6 +30,7 @@ class Drawing(ABC):
 
     chains = 1
     """How many chains the draws come in; those of a guide are independent."""
+    _kept: tuple[Any, list[Tensors]] = None, []
 
     def __init__(
         self, model: Callable[..., Any], parameters: Parameters, dataset: Dataset | None
@@ -173,6 +174,16 @@ class Drawing(ABC):
             with self._parameters.running(derive_seed(seed, 0, start)):
                 chunk = map_draws(lambda _: draw(), {}, min(self._chunk_size, count - start))
             yield chunk
+
+    def _kept_chunks(self, draw: Callable[[], Tensors], count: int, seed: int) -> Iterator[Tensors]:
+        """The same for `_chunks`, which each block of rows and each later pass asks for again."""
+        chunks = self._fresh_chunks(draw, count, seed)
+        wanted = isinstance(self._model, BNN) or self._draw_elements
+        if not wanted or count * self._size > BLOCK_ELEMENTS:
+            return chunks
+        if (kept := self._kept)[0] != (count, seed):
+            kept = self._kept = (count, seed), list(chunks)
+        return iter(kept[1])
 
     @property
     def _runner(self) -> Runner | None:

@@ -46,7 +46,7 @@ class DrawsPosterior(Posterior):
         for positions in self._positions(count, seed).split(self._chunk_size):
             yield {name: value[positions] for name, value in self._draws.items()}
 
-    def _sample_stats(self, count: int, seed: int) -> Tensors:
+    def _sample_stats(self, count: int, seed: int, misfit: Tensor | None) -> Tensors:
         return {name: value[self._positions(count, seed)] for name, value in self._stats.items()}
 
     def _positions(self, count: int, seed: int) -> Tensor:

@@ -12,9 +12,10 @@ from ..model.data import Data
 from ..model.dataset import Dataset
 from ..model.description import BLOCK_ELEMENTS, Description
 from ..model.parameters import Parameters
-from ..model.sites import Message, run
+from ..model.sites import Message, run, total_log_prob
 from ..runtime import derive_seed, progress_bar
 from .input_noise import InputNoise
+from .network import NetworkModel
 from .vectorise import Tensors, map_draws
 
 _CACHE_SHARE = 4
@@ -81,9 +82,15 @@ def gather(chunks: Iterable[Tensors], count: int) -> Tensors:
     return whole
 
 
+def read_misfit(description: Description, sites: dict[str, Message]) -> Tensors:
+    """A block's negative log likelihood, with an axis along which to collect the blocks."""
+    terms = torch.stack([total_log_prob(sites[name]) for name in description.scored_axes])
+    return {"misfit": -terms.sum(0, keepdim=True)}
+
+
 @dataclass(frozen=True)
 class Evaluation:
-    """Draws are made again, from their seed, for each block of rows; none is kept."""
+    """Draws are asked for again, by their seed, for each block of rows."""
 
     dataset: Dataset
     parameters: Parameters
@@ -152,8 +159,11 @@ class Evaluation:
         rows = description.count_rows(block)
         on_cpu = all(site.typical.is_cpu for site in description.latents.values())
         elements = BLOCK_ELEMENTS // (_CACHE_SHARE if on_cpu else 1)
-        size = max(1, elements // (rows * description.row_cost * self.copies))
-        one, done = self.run_on(block), 0
+        network = (
+            None if self.runner or noise.variances else NetworkModel.of(description, self.count)
+        )
+        size = max(1, elements // (rows * (network or description).row_cost * self.copies))
+        one, done = partial(run, network) if network else self.run_on(block), 0
         for chunk in self.chunks():
             total = count_draws(chunk)
             values = self.conformed(chunk)

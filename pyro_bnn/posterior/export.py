@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 import xarray as xr
-from arviz_base import dict_to_dataset
+from arviz_base import generate_dims_coords, make_attrs
 from torch import Tensor
 
 from ..model.description import Description
 from ..model.sites import Message, by_row, element_log_prob, run
 from ..runtime import derive_seed
-from .evaluation import concatenate
+from .evaluation import concatenate, read_misfit
 from .prior import PriorPosterior
 from .vectorise import Tensors
 
@@ -27,10 +27,13 @@ def to_arviz(posterior: "Posterior", count: int, seed: int) -> xr.DataTree:
     drawn = {stage: posterior.sample(count, seed=seed)}
     fixed: dict[str, Tensors] = {}
     dims: dict[str, dict[str, list[str]]] = {}
+    misfit = None
     if posterior._dataset is not None:
         description = posterior.dataset.description
         scored = not is_prior and not posterior._summed_out
-        drawn[f"{stage}_predictive"], log_likelihood = _at_rows(posterior, count, seed, scored)
+        drawn[f"{stage}_predictive"], log_likelihood, misfit = _at_rows(
+            posterior, count, seed, scored
+        )
         fixed["constant_data"], dims["constant_data"] = _inputs(posterior)
         site_dims = {name: _dims(description, name) for name in description.sites}
         dims |= dict.fromkeys([*drawn, "prior", "prior_predictive", "observed_data"], site_dims)
@@ -42,24 +45,33 @@ def to_arviz(posterior: "Posterior", count: int, seed: int) -> xr.DataTree:
             } | {name: [site_dims[name][axis]] for name, axis in description.scored_axes.items()}
         if not is_prior:
             fixed["observed_data"] = _observed(posterior)
-    drawn["sample_stats"] = posterior._sample_stats(count, seed)
+    drawn["sample_stats"] = posterior._sample_stats(count, seed, misfit)
     drawn = {g: {n: posterior.by_chain(v) for n, v in found.items()} for g, found in drawn.items()}
     # An ensemble's members may differ in their priors.
     if posterior._dataset is not None and posterior.diagnostics.method not in ("prior", "ensemble"):
         drawn |= _prior_groups(posterior, min(count, 500), derive_seed(seed, 3))
     attrs = _attributes(posterior)
     groups = {
-        group: dict_to_dataset(
-            {_safe(name): _numpy(value) for name, value in found.items()},
-            dims={_safe(n): names for n, names in dims.get(group, {}).items() if n in found},
-            sample_dims=[] if group in fixed else ["chain", "draw"],
-            attrs=attrs,
-            check_conventions=False,
+        group: _dataset(
+            found, dims.get(group, {}), [] if group in fixed else ["chain", "draw"], attrs
         )
         for group, found in (drawn | fixed).items()
         if found
     }
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})
+
+
+def _dataset(
+    found: Tensors, dims: dict[str, list[str]], leading: list[str], attrs: Mapping[str, Any]
+) -> xr.Dataset:
+    """As ArviZ's `dict_to_dataset`, which takes long to align each variable with all others."""
+    variables, coords = {}, {}
+    for name, value in found.items():
+        named = [*leading, *dims.get(name, [])]
+        axes, own = generate_dims_coords(value.shape, _safe(name), named, check_conventions=False)
+        variables[_safe(name)] = axes, _numpy(value)
+        coords |= own
+    return xr.Dataset(variables, coords, make_attrs(attrs))
 
 
 def _prior_groups(posterior: "Posterior", count: int, seed: int) -> dict[str, Tensors]:
@@ -74,25 +86,29 @@ def _prior_groups(posterior: "Posterior", count: int, seed: int) -> dict[str, Te
     return {g: {name: value[None] for name, value in found.items()} for g, found in groups.items()}
 
 
-def _at_rows(posterior: "Posterior", count: int, seed: int, scored: bool) -> list[Tensors]:
-    """Replicates of the observed sites and, if `scored`, their log likelihood, from one pass."""
+def _at_rows(
+    posterior: "Posterior", count: int, seed: int, scored: bool
+) -> tuple[Tensors, Tensors, Tensor | None]:
+    """Replicates of the observed sites and, if `scored`, their log likelihood and the misfit."""
     description = posterior.dataset.description
     observed, axes = description.of_kind("observed"), description.scored_axes
     names = [n for n in description.sites if scored and (n in observed or n in axes)]
+    summed = bool(scored and axes and posterior._runner is None)
 
     def read(sites: dict[str, Message]) -> Tensors:
         found = {f"new {name}": _replicate(sites[name]) for name in observed}
         for name in names:
             elements = element_log_prob(sites[name])
             found[f"log {name}"] = by_row(elements, axes[name]) if name in axes else elements
-        return found
+        return found | read_misfit(description, sites) if summed else found
 
     if not (observed or names):
-        return [{}, {}]
+        return {}, {}, None
     joined = {f"new {n}": axes[n] for n in observed if n in axes}
     joined |= {f"log {n}": 0 for n in names if n in axes}
-    found = posterior.evaluation(draws=count, seed=seed).collect(read, joined)
-    return [{n: found[f"new {n}"] for n in observed}, {n: found[f"log {n}"] for n in names}]
+    found = posterior.evaluation(draws=count, seed=seed).collect(read, joined | {"misfit": 0})
+    misfit = found["misfit"].double().sum(1) if summed else None
+    return {n: found[f"new {n}"] for n in observed}, {n: found[f"log {n}"] for n in names}, misfit
 
 
 def _replicate(msg: Message) -> Tensor:

@@ -23,7 +23,7 @@ from .prediction import Prediction, log_predictive
 from .sensitivity import Sensitivity, sensitivity
 from .single_pass.blocks import CorrelatedLayers
 
-_CACHES = ("_predictor", "_descriptions")
+_CACHES = ("_predictor", "_descriptions", "_kept")
 
 
 class Predicting(Drawing):

@@ -9,6 +9,7 @@ from ..model.parameters import Parameters
 from ..model.sites import run
 from .base import Posterior
 from .diagnostics import Diagnostics
+from .network import NetworkModel
 from .vectorise import Tensors
 
 
@@ -26,8 +27,10 @@ class PriorPosterior(Posterior):
         return {name: site.typical.shape for name, site in self._description.latents.items()}
 
     def _chunks(self, count: int, seed: int) -> Iterator[Tensors]:
+        model = NetworkModel.of(self._description, 0) or self._model
+
         def draw() -> Tensors:
-            sites = run(self._model, self._description.sample)
+            sites = run(model, self._description.sample)
             return {name: sites[name]["value"] for name in self._shapes}
 
-        return self._fresh_chunks(draw, count, seed)
+        return self._kept_chunks(draw, count, seed)

@@ -1,7 +1,7 @@
 """A posterior that is a fitted guide."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -17,16 +17,16 @@ from ..distributions.tools import unwrap
 from ..guides import Guide
 from ..model.data import Data, bind
 from ..model.dataset import Dataset
-from ..model.description import BLOCK_ELEMENTS
 from ..model.parameters import Parameters
-from ..model.sites import Message, total_log_prob
+from ..model.sites import Message
 from ..model.snapshot import snapshot
 from ..objectives.elbo import elbo_terms, run_guide
 from ..runtime import progress_bar
 from .base import Posterior
 from .diagnostics import Diagnostics
 from .estimate import Estimate
-from .evaluation import concatenate, gather
+from .evaluation import concatenate, read_misfit
+from .network import NetworkModel
 from .vectorise import Tensors
 
 
@@ -42,8 +42,6 @@ def _evict_namesakes(guide: Any, args: Any) -> None:
 
 class GuidePosterior(Posterior):
     """What `svi` and `from_guide` return: a posterior that draws from a fitted guide."""
-
-    _kept: tuple[Any, list[Tensors]] = None, []
 
     def __init__(
         self,
@@ -106,13 +104,7 @@ class GuidePosterior(Posterior):
             sites = run_guide(self._guide, self._guide_data)
             return {name: sites[name]["value"] for name in names}
 
-        chunks = self._fresh_chunks(draw, count, seed)
-        if not self._draw_elements or count * self._size > BLOCK_ELEMENTS:
-            return chunks
-        # Each takes a pass over the fitted rows, and every block of new rows asks for them again.
-        if (kept := self._kept)[0] != (count, seed):
-            kept = self._kept = (count, seed), list(chunks)
-        return iter(kept[1])
+        return self._kept_chunks(draw, count, seed)
 
     def free_energy_terms(
         self, *, draws: int | None = None, seed: int, progress: bool | None = False
@@ -141,26 +133,36 @@ class GuidePosterior(Posterior):
         return not isinstance(self._guide, Guide) or self._guide.trains_on_bound
 
     def _terms(
-        self, draws: int | None, seed: int, progress: bool | None, *, training: bool
+        self,
+        draws: int | None,
+        seed: int,
+        progress: bool | None,
+        *,
+        training: bool,
+        misfit: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        """`misfit` is what `_misfit` would return, if that is known."""
         description, count = self.dataset.description, self._count(draws)
         description.require_targets()
         self._require_every_latent()
         if not self._has_density:
             raise ValueError("the guide is a point mass, at least in part, so it has no density")
 
+        network = None if training else NetworkModel.of(description, count)
+
         def terms(block: Data) -> Tensors:
-            arguments = self._model, self._guide, block, description.scored_axes
+            arguments = network or self._model, self._guide, block, description.scored_axes
             return elbo_terms(*arguments, guide_data=self._guide_data, training=training)._asdict()
 
         def on(block: Data) -> Tensors:
             """One seed gives the same draws for each block of rows, and the same as `_chunks`."""
             return concatenate(self._fresh_chunks(partial(terms, block), count, seed))
 
-        cost = description.row_cost * min(self._chunk_size, count)
+        cost = (network or description).row_cost * min(self._chunk_size, count)
         blocks = self.dataset.blocks(cost, whole=self._draws_read_rows)
         first = next(blocks)
-        if training or description.count_rows(first) == description.rows.count:
+        whole = description.count_rows(first) == description.rows.count
+        if training or self._draws_read_rows or (whole and misfit is None):
             rows: Any = 0.0
             with progress_bar("free energy", description.rows.count, progress) as bar:
                 for block in chain([first], blocks):
@@ -169,25 +171,20 @@ class GuidePosterior(Posterior):
                     bar.update(description.count_rows(block))
         else:  # The KL is needed once, and without it a block can hold far more rows.
             found = on(first.take(description.rows.input_axes, torch.tensor([0, 0])))
-            rows = self._misfit(count, seed, progress)
+            rows = self._misfit(count, seed, progress) if misfit is None else misfit
         fit = rows + found["other"]
         return fit + found["sampled_kl"], fit + found["kl"]
 
     def _misfit(self, count: int, seed: int, progress: bool | None) -> Tensor:
         """The negative log likelihood of all rows, at each draw."""
         evaluation = self.evaluation(draws=count, seed=seed).changed(progress=progress, runner=None)
-        names = evaluation.description.scored_axes
+        read = partial(read_misfit, evaluation.description)
+        return evaluation.collect(read, {"misfit": 0})["misfit"].double().sum(1)
 
-        def read(sites: dict[str, Message]) -> Tensors:
-            return {"rows": -torch.stack([total_log_prob(sites[name]) for name in names]).sum()}
-
-        blocks = (gather(block, count)["rows"].double() for block in evaluation.blocks(read))
-        return reduce(torch.add, blocks)
-
-    def _sample_stats(self, count: int, seed: int) -> Tensors:
+    def _sample_stats(self, count: int, seed: int, misfit: Tensor | None) -> Tensors:
         if self._dataset is None or self._summed_out or not self._has_density:
             return {}
-        return {"log_weight": -self.free_energy_terms(draws=count, seed=seed)[0]}
+        return {"log_weight": -self._terms(count, seed, False, training=False, misfit=misfit)[0]}
 
     @cached_property
     def _has_density(self) -> bool:

@@ -1,8 +1,8 @@
 """Run a Pyro program once for many draws."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -34,6 +34,23 @@ def map_draws(
             with kernels if kernels.used or not i else nullcontext():
                 results.append(function({name: v[i] for name, v in draws.items()}))
     return {name: torch.stack([result[name] for result in results]) for name in results[0]}
+
+
+def map_plainly(
+    function: Callable[..., Tensor], draws: Sequence[Tensor], out: Tensor, size: int
+) -> None:
+    """Fill `out` with a function that has no noise, of `size` draws at a time where it can."""
+    kernels, done = QuickerKernels(), 0
+    with suppress(Exception):  # As above.
+        while size >= 4 and done < len(out):
+            with kernels if kernels.used or not done else nullcontext():
+                out[done : done + size] = torch.vmap(function)(
+                    *(v[done : done + size] for v in draws)
+                )
+            done += size
+    for i in range(done, len(out)):
+        with kernels if kernels.used or not i else nullcontext():
+            out[i] = function(*(v[i] for v in draws))
 
 
 class _BatchedBuffers(QuickerKernels):
