@@ -13,20 +13,24 @@ import torch
 from jax import Array
 from torch import Tensor
 
-from .graph import CompileError
+from .graph import CompileError, Graph
 
 # Hints, measured on networks of 30 to 500,000 weights. A release of XLA may drop any of them.
-CPU_HINTS: dict[str, Any] = {
-    "xla_cpu_prefer_vector_width": 512,
-    # The kernel library is quick at products, but slower than XLA's own code at sums.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+CPU_FUSED_HINTS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+# The kernel library is quick at products, but slower than XLA's own code at a gradient's long sums.
+CPU_HINTS: dict[str, Any] = CPU_FUSED_HINTS | {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 }
+# The many short sums of these operators are the exception.
+_FUSED = {"mkldnn_rnn_layer", "_scaled_dot_product_flash_attention_for_cpu", "_safe_softmax"}
 # An SVI loop compiles up to a fifth sooner at this level, and its steps are no slower.
-CPU_SVI_HINTS: dict[str, Any] = CPU_HINTS | {"xla_backend_optimization_level": 1}
-# Without a gradient, the library's fused sums nearly halve a transformer's time.
-CPU_FORWARD_HINTS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+CPU_SVI_HINTS: dict[str, Any] = {"xla_backend_optimization_level": 1}
 # For programs that run once, where compiling is all of the cost.
 CPU_QUICK_HINTS: dict[str, Any] = {"xla_backend_optimization_level": 0}
+
+
+def gradient_hints(graph: Graph | None) -> dict[str, Any]:
+    return CPU_FUSED_HINTS if graph and graph.operators & _FUSED else CPU_HINTS
 
 
 @cache

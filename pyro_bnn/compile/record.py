@@ -77,6 +77,8 @@ class _Recorder(TorchDispatchMode):
         if name == "lift_fresh":
             self.values.own(args[0], self.builder.add_constant(args[0].clone()), writable=True)
             return args[0]
+        if kwargs.get("generator") is not None:
+            self.refuse("it draws from a `torch.Generator` of its own")
         if name == "_linalg_check_errors":  # XLA reports a failed factorisation as NaN.
             return func(*args, **kwargs)
         # Autograd expands these before they come here, except within a decomposition.

@@ -16,7 +16,7 @@ import torch
 from jax import Array, lax
 from torch import Tensor
 
-from .backend import CPU_FORWARD_HINTS, jit, on_device
+from .backend import CPU_FUSED_HINTS, jit, on_device
 from .function import CACHE_SIZE, compile_function
 from .graph import CompileError, Graph
 from .translate import evaluate
@@ -84,4 +84,4 @@ def _over_weights(graph: Graph) -> Any:
         results = jnp.zeros((len(group[0]), *like.shape), like.dtype)
         return lax.fori_loop(0, count, lambda i, found: found.at[i].set(one(i)), results)
 
-    return jit(run, _CPU, CPU_FORWARD_HINTS)
+    return jit(run, _CPU, CPU_FUSED_HINTS)

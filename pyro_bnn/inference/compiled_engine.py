@@ -18,6 +18,7 @@ from ..compile import CompileError
 from ..compile.backend import (
     CPU_QUICK_HINTS,
     CPU_SVI_HINTS,
+    gradient_hints,
     jax_device,
     jit,
     on_device,
@@ -264,7 +265,8 @@ def _loop(
         width = None if device.type == "cpu" else len(arguments[-1].done)
         return jax.lax.map(lambda own: run(*own), (states, arguments), batch_size=width)
 
-    return jit(run_stacked if stacked else run, device, CPU_SVI_HINTS, donate_argnums=0)
+    hints = gradient_hints(graph) | CPU_SVI_HINTS
+    return jit(run_stacked if stacked else run, device, hints, donate_argnums=0)
 
 
 @lru_cache(CACHE_SIZE)

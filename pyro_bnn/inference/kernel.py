@@ -9,7 +9,7 @@ import torch
 from jax import Array
 from numpyro.infer import NUTS
 
-from ..compile.backend import jit
+from ..compile.backend import gradient_hints, jit
 from ..compile.function import CACHE_SIZE
 
 _MAX_DRAWS_A_CALL = 100
@@ -66,7 +66,8 @@ def programs(function: Any, settings: Settings, device: torch.device) -> tuple[A
         blank = {n: jnp.zeros((size, *v.shape), v.dtype) for n, v in _summary(state).items()}
         return jax.lax.fori_loop(0, count, step, (state, blank))
 
-    return jit(lambda *args: kernel_at(*args)[1], device), jit(loop, device)
+    hints = gradient_hints(getattr(function, "graph", None))
+    return jit(lambda *args: kernel_at(*args)[1], device, hints), jit(loop, device, hints)
 
 
 def _with_gradients_in_mass(before: State, after: State) -> State:

@@ -16,7 +16,7 @@ _REPAYING_STEPS, _QUICK_OPERATORS = 600, 600
 _MAX_CELLS = 32
 _CELLS = ("unsafe_split", "_thnn_fused_lstm_cell", "_thnn_fused_gru_cell")
 # Steps times rows times units. Beyond it, torch's fused LSTM gains more than Python costs.
-_MAX_STATES = 3 * 2**16
+_MAX_STATES = 2**19
 
 
 def require_faster(graph: Graph, device: torch.device, steps: int | None = None) -> None:

@@ -14,7 +14,7 @@ import torch
 from jax import Array
 from torch import Tensor
 
-from ..compile.backend import jit, on_device, to_jax
+from ..compile.backend import gradient_hints, jit, on_device, to_jax
 from ..compile.function import CACHE_SIZE
 from ..compile.graph import Graph
 from ..compile.keys import random_key
@@ -157,4 +157,4 @@ def _programs(graph: Graph, device: torch.device) -> tuple[Any, Any]:
     def log_likelihoods(draws: Array, constants: list[Array]) -> Array:
         return jax.lax.map(lambda flat: tempered(flat, 1.0, constants)[1], draws)
 
-    return jit(log_likelihoods, device), jit(loop, device)
+    return jit(log_likelihoods, device), jit(loop, device, gradient_hints(graph))

@@ -139,7 +139,7 @@ class Posterior(Predicting):
         return move(self, torch.device(device), model)
 
     def _sample_stats(self, count: int, seed: int, misfit: Tensor | None) -> Tensors:
-        """What the method knows about each draw of `_chunks`, given any known misfit to the rows."""
+        """What the method knows about each draw of `_chunks`, given any known `misfit`."""
         return {}
 
     @property

@@ -27,7 +27,7 @@ _CACHED_ELEMENTS = 2**18
 # Work is counted in rough nanoseconds of torch's. XLA takes half of that or less, and a few tenths
 # of a second to compile a network, once in a process.
 _COMPILED_WORK = 10**7
-_CALL_WORK = 2 * 10**6
+_CALL_WORK = 5 * 10**7
 _CHECKED_ROWS, _TOLERANCE = 5, 1e-4
 
 
@@ -54,10 +54,9 @@ class NetworkModel:
         self._activations = description.row_cost
         work = description.size // 50 + description.row_cost * (len(model.weight_names) + 1) // 2
         self._compiles = work * description.rows.count * draws >= _COMPILED_WORK
-        self._tile = min(
-            1024, 2 ** max(4, (_CACHED_ELEMENTS // 4 // self._activations).bit_length())
-        )
-        self._group = min(32, max(1, _CALL_WORK // (work * self._tile)))
+        fitting = 2 * _CACHED_ELEMENTS // self._activations
+        self._tile = 1024 if fitting >= 8192 else 2 ** min(8, max(3, fitting.bit_length() - 1))
+        self._group = min(16, max(1, _CALL_WORK // (work * self._tile)))
         self.row_cost = known.row_cost
 
     @classmethod
@@ -143,7 +142,7 @@ _call: Callable[..., Tensor] = wrap_torch_function(lambda model, x, *weights: (x
 
 
 def _study(model: BNN, weights: dict[str, Tensor], x: Tensor) -> _Known | None:
-    """None for a network that draws, speaks to Pyro, or has frozen layers, which `vmap` runs once."""
+    """None for a network that draws, speaks to Pyro, or has frozen layers for `vmap` to share."""
     if len([*model.copy_network().parameters()]) > len(weights):
         return None
     with isolated(0), torch.no_grad():

@@ -61,6 +61,8 @@ class _BatchedBuffers(QuickerKernels):
         self.marker = marker
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs and kwargs.get("generator") is not None:
+            raise NotImplementedError("a generator of the program's own may fix its numbers")
         result = super().__torch_function__(func, types, args, kwargs)
         by_shape = func is Tensor.new and len(args) == 2 and isinstance(args[1], torch.Size)
         if by_shape or func in (torch.empty, torch.empty_like, Tensor.new_empty):

@@ -3,7 +3,7 @@
 import jax
 import pytest
 import torch
-from compile_helpers import assert_compiles, positive, real, run
+from compile_helpers import assert_compiles, positive, run
 from scipy import stats
 
 from pyro_bnn.compile import CompileError
@@ -92,7 +92,6 @@ def test_drawing_needs_noise():
         run(record(lambda: [torch.randn(3)], []), [])
 
 
-def test_a_generator_that_advances_is_a_source_like_any_other():
-    generator = torch.Generator().manual_seed(0)
-    compiled = assert_compiles(lambda x: x * torch.randn(3, generator=generator), real(3))
-    assert "randn" in compiled.graph.operators
+def test_a_generator_of_the_functions_own_is_refused():
+    with pytest.raises(CompileError, match="Generator"):
+        record(lambda: [torch.randperm(3, generator=torch.Generator().manual_seed(0))], [])

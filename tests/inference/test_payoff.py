@@ -19,7 +19,7 @@ CPU = torch.device("cpu")
     [
         (nn.Conv2d(8, 1, 5), (2, 8, 12, 12), (24, 8, 32, 32), "convolutions of this size"),
         (nn.GRU(1, 2), (4, 2, 1), (40, 2, 1), "unrolled recurrence"),
-        (nn.LSTM(1, 64), (4, 2, 1), (50, 64, 1), "LSTM of this size|unrolled recurrence"),
+        (nn.LSTM(1, 64), (4, 2, 1), (140, 64, 1), "LSTM of this size|unrolled recurrence"),
     ],
     ids=["convolution", "GRU", "LSTM"],
 )

@@ -1,6 +1,6 @@
 """The table from ATen operators to JAX. Importing a family's file enters its operators."""
 
-from . import elementwise, gamma, indexing, layers, linalg, random, reductions, shapes
+from . import elementwise, gamma, indexing, layers, linalg, random, recurrent, reductions, shapes
 from .table import OPERATORS, RANDOM
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "layers",
     "linalg",
     "random",
+    "recurrent",
     "reductions",
     "shapes",
 ]

@@ -1,16 +1,15 @@
-"""Convolution, pooling, normalisation, attention and recurrent cells."""
+"""Convolution, pooling, normalisation and attention."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from .reductions import safe_softmax
+from .reductions import safe_softmax, softmax
 from .table import operator
 from .windows import convolve, count_patches, first_largest, fold, suits_slices
 
@@ -232,7 +231,7 @@ def attention(
         scores = scores + attn_mask
     if is_causal:
         scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
-    return safe_softmax(scores, -1) @ value
+    return (softmax if attn_mask is None else safe_softmax)(scores, -1) @ value
 
 
 @operator("_scaled_dot_product_efficient_attention")
@@ -247,58 +246,3 @@ def gpu_attention(
     scale: float | None = None,
 ) -> Array:
     return attention(query, key, value, dropout_p, is_causal, bias, scale)
-
-
-def _gates(products: Array, bias: Array | None, count: int) -> list[Array]:
-    return jnp.split(products if bias is None else products + bias, count, -1)
-
-
-def _lstm_cell(cell: Array, *gates: Array) -> tuple[Array, Array]:
-    enter, forget, candidate, leave = gates
-    cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(enter) * jnp.tanh(candidate)
-    return jax.nn.sigmoid(leave) * jnp.tanh(cell), cell
-
-
-@operator("mkldnn_rnn_layer")
-def lstm_layer(
-    x: Array,
-    of_input: Array,
-    of_state: Array,
-    input_bias: Array,
-    state_bias: Array,
-    state: Array,
-    cell: Array,
-    reverse: bool,
-    *options: Any,
-) -> tuple[Array, Array, Array]:
-    """One direction of one layer, time first, as a loop: XLA compiles an unrolled one slowly."""
-
-    def step(carry: tuple[Array, Array], inputs: Array) -> Any:
-        gates = inputs + (of_state @ carry[0]).reshape(inputs.shape)
-        carry = _lstm_cell(carry[1], *lax.optimization_barrier(gates))
-        return carry, carry[0]
-
-    # With the rows last, each gate is one run of memory.
-    inputs, has_biases = jnp.einsum("gi,tri->tgr", of_input, x), options[4]
-    inputs = inputs + (input_bias + state_bias)[:, None] if has_biases else inputs
-    inputs = inputs.reshape(len(x), 4, -1, x.shape[1])
-    (state, cell), states = lax.scan(step, (state.T, cell.T), inputs, reverse=reverse)
-    return states.mT, state.T, cell.T
-
-
-@operator("_thnn_fused_lstm_cell")
-def gpu_lstm_cell(
-    of_input: Array, of_state: Array, cell: Array, input_bias: Any = None, state_bias: Any = None
-) -> tuple[Array, Array]:
-    pairs = zip(_gates(of_input, input_bias, 4), _gates(of_state, state_bias, 4), strict=True)
-    return _lstm_cell(cell, *(a + b for a, b in pairs))
-
-
-@operator("_thnn_fused_gru_cell")
-def gpu_gru_cell(
-    of_input: Array, of_state: Array, state: Array, input_bias: Any = None, state_bias: Any = None
-) -> tuple[Array]:
-    x, h = _gates(of_input, input_bias, 3), _gates(of_state, state_bias, 3)
-    reset, keep = (jax.nn.sigmoid(x[gate] + h[gate]) for gate in (0, 1))
-    candidate = jnp.tanh(x[2] + reset * h[2])
-    return (candidate + keep * (state - candidate),)

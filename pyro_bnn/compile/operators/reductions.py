@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -56,15 +57,27 @@ operators(
     prod=_reduction(jnp.prod),
     sum=_reduction(jnp.sum),
     _log_softmax=lambda x, dim, half_to_float: jax.nn.log_softmax(x, _axes(x, dim)),
-    _softmax=lambda x, dim, half_to_float: jax.nn.softmax(x, _axes(x, dim)),
+    _softmax=lambda x, dim, half_to_float: softmax(x, _axes(x, dim)),
 )
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def softmax(x: Array, axis: Any) -> Array:
+    """With a gradient that needs only the result."""
+    return jax.nn.softmax(x, axis)
+
+
+@softmax.defjvp
+def _softmax_change(axis: Any, values: Any, changes: Any) -> tuple[Array, Array]:
+    y, (change,) = softmax(values[0], axis), changes
+    return y, y * (change - (y * change).sum(axis, keepdims=True))
 
 
 @operator("_safe_softmax")
 def safe_softmax(x: Array, dim: int, dtype: Any = None) -> Array:
     """Zero where everything is masked."""
     masked = jnp.all(jnp.isneginf(x), dim, keepdims=True)
-    return jnp.where(masked, 0, jax.nn.softmax(jnp.where(masked, 0, x), dim))
+    return jnp.where(masked, 0, softmax(jnp.where(masked, 0, x), dim))
 
 
 @operator("var")
