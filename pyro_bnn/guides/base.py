@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.distributions import biject_to
 
 from ..model.data import Data, as_called
-from ..model.description import Description, Site, describe
+from ..model.describing import describe
+from ..model.description import Description, Site
 from ..model.sites import Message
 from ..runtime import isolated, resolve_seed
 

@@ -130,7 +130,7 @@ def find_output_layer(description: Description) -> OutputLayer:
     if not normal:
         families = ", ".join(site.family.__name__ for site in observed.values())
         raise ValueError(f"it needs normal noise, but the model observes {families or 'nothing'}")
-    values = {name: site.typical for name, site in description.latents.items()}
+    values = description.typical
     with torch.no_grad():
         with pyro.poutine.block(), Uses(values) as uses:
             run(description.model, description.sample, values)

@@ -15,7 +15,8 @@ from torch.utils.data import (
 
 from ..runtime import derive_seed, seeded
 from .data import Data, bind
-from .description import Description, describe
+from .describing import describe
+from .description import Description
 from .parameters import Parameters
 from .rows import Rows
 

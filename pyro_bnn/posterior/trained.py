@@ -15,7 +15,8 @@ from ..guides.dropout.model import Dropped, independent_rows, sample_key
 from ..model.bnn import BNN
 from ..model.data import Data, as_called
 from ..model.dataset import Dataset
-from ..model.description import Description, describe
+from ..model.describing import describe
+from ..model.description import Description
 from ..model.parameters import Parameters
 from ..model.sites import Sites, is_deterministic, run, total_log_prob
 from ..runtime import derive_seed, isolated

@@ -103,7 +103,7 @@ class Dropout(Guide):
 
 def _require_fixed_prior_scales(description: Description) -> None:
     """The joint density of weights and their prior's scale peaks where all of them are zero."""
-    values = {name: site.typical for name, site in description.latents.items()}
+    values = description.typical
     scales = {
         name: values[name].clone().requires_grad_()
         for name, site in description.latents.items()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ...distributions.tools import typical_value
 from ...model.bnn import BNN
 from ...model.data import Data, as_called
-from ...model.description import describe
+from ...model.describing import describe
 from ...model.sites import Message, Sites
 from ...model.snapshot import without_handlers
 from ...runtime import seeded

@@ -93,9 +93,8 @@ class Implicit(Factorised):
 
     def _spreads(self, description: Description) -> dict[str, Tensor]:
         """Where dense heads start: wide enough that the data tell which shifts cancel."""
-        values = {name: site.typical for name, site in self.sites.items()}
         with torch.no_grad(), pyro.poutine.block():
-            sites = run(description.model, description.sample, values)
+            sites = run(description.model, description.sample, description.typical)
         spreads = {}
         for name in self.sites:
             prior, scale = unwrap(sites[name]["fn"])[0], self.scale(name).detach()
