@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from ..distributions.tools import unwrap
+from ..model.blockwise import block_terms
 from ..model.dataset import Dataset
 from ..model.parameters import Parameters
-from ..model.sites import Message, is_deterministic, run, total_log_prob
+from ..model.sites import Message, run
 
 
 def to_numpy(values: Any) -> np.ndarray:
@@ -65,9 +66,8 @@ def log_joint(dataset: Dataset, parameters: Parameters, draw: Mapping[str, torch
     values = {name: draw[name].to(site.typical) for name, site in description.latents.items()}
     for index, block in enumerate(dataset.blocks(whole=description.obstacle is not None)):
         with parameters.running(0), torch.no_grad():
-            for name, msg in run(dataset.model, block, values).items():
-                if not is_deterministic(msg) and (index == 0 or name in description.rows.site_axes):
-                    total += float(total_log_prob(msg))
+            sites = run(dataset.model, block, values)
+            total += sum(map(float, block_terms(description, sites, index)))
     return total
 
 

@@ -10,7 +10,8 @@ from arviz_stats.base import array_stats
 from torch import Tensor
 
 from ..distributions.tools import is_positive
-from ..model.sites import Message, is_deterministic, total_log_prob
+from ..model.blockwise import split_total, whole_total
+from ..model.sites import Message, is_deterministic
 from ..posterior.base import Posterior
 from ..posterior.diagnostics import Diagnostics
 from ..posterior.evaluation import concatenate
@@ -57,17 +58,11 @@ def judge(
 
 def _quantities(posterior: Posterior, named: Sequence[str]) -> Tensors:
     description = posterior.dataset.description
-    axes = description.rows.site_axes
     scales = [name for name, site in description.latents.items() if is_positive(site.support)]
 
     def read(sites: dict[str, Message]) -> Tensors:
         scored = {n: m for n, m in sites.items() if m["is_observed"] and not is_deterministic(m)}
-        totals = {name: total_log_prob(msg).double() for name, msg in scored.items()}
-        zero = next(iter(totals.values())) * 0
-        found = {
-            "rows": sum((total for name, total in totals.items() if name in axes), zero),
-            "other": sum((total for name, total in totals.items() if name not in axes), zero),
-        }
+        found = split_total(description, scored)
         means = []
         for name in description.of_kind("observed"):
             with suppress(NoMoments):
@@ -79,12 +74,11 @@ def _quantities(posterior: Posterior, named: Sequence[str]) -> Tensors:
         return found | {repr(name): sites[name]["value"] for name in named}
 
     blocks = [concatenate(block) for block in posterior.evaluation(draws=None, seed=0).blocks(read)]
-    found = blocks[0]
-    log_likelihood = sum(block.pop("rows") for block in blocks) + found.pop("other")
+    found = {name: value for name, value in blocks[0].items() if name not in ("rows", "other")}
     if "the predictions" in found:
         every = torch.cat([block["the predictions"] for block in blocks], 1)
         found["the predictions"] = every[:, _spread(every.shape[1])]
-    return {"the log likelihood": log_likelihood, **found}
+    return {"the log likelihood": whole_total(blocks), **found}
 
 
 def _spread(size: int) -> Tensor:

@@ -12,13 +12,14 @@ from torch.distributions import biject_to
 from ..distributions.tools import is_positive
 from ..guides import Dropout
 from ..guides.dropout.model import Dropped, independent_rows, sample_key
+from ..model.blockwise import block_terms
 from ..model.bnn import BNN
 from ..model.data import Data, as_called
 from ..model.dataset import Dataset
 from ..model.describing import describe
 from ..model.description import Description
 from ..model.parameters import Parameters
-from ..model.sites import Sites, is_deterministic, run, total_log_prob
+from ..model.sites import Sites, run
 from ..runtime import derive_seed, isolated
 
 _MAX_STEPS = 200
@@ -84,21 +85,17 @@ def _to_mode(guide: Dropout, names: list[str], dataset: Dataset, parameters: Par
             for index, block in enumerate(dataset.blocks(whole=description.obstacle is not None)):
                 seed = derive_seed(0, repeat, index)
                 with parameters.running(seed), independent_rows(), torch.enable_grad():
-                    loss = -log_joint(block, with_rest=index == 0)
+                    loss = -log_joint(block, index)
                     gradient = torch.autograd.grad(loss, free, materialize_grads=True)
                 if not loss.isfinite():
                     faults = "".join(f"; {fault}" for fault in block.faults())
                     raise ValueError(f"the site {names[-1]!r} could not be estimated{faults}")
                 yield gradient
 
-    def log_joint(block: Data, *, with_rest: bool) -> Tensor:
+    def log_joint(block: Data, index: int) -> Tensor:
         points = fixed | dict(zip(names, free, strict=True))
         values = {name: biject_to(guide.sites[name].support)(v) for name, v in points.items()}
-        terms = [
-            total_log_prob(msg)
-            for name, msg in run(dataset.model, block, values).items()
-            if not is_deterministic(msg) and (with_rest or name in description.rows.site_axes)
-        ]
+        terms = block_terms(description, run(dataset.model, block, values), index)
         return sum(terms[1:], terms[0])
 
     # Steps follow the gradient's sign alone (Rprop): a scale may be off by orders of magnitude.

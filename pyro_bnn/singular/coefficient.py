@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..inference.nuts import nuts
-from ..model.sites import Message, ScaleSites, total_log_prob
+from ..model.blockwise import split_total, whole_total
+from ..model.sites import Message, ScaleSites
 from ..posterior.estimate import Estimate
 from ..posterior.evaluation import concatenate
 from ..posterior.vectorise import Tensors
@@ -85,14 +85,7 @@ def _tempered_losses(
         )
 
     def read(sites: dict[str, Message]) -> Tensors:
-        return {name: -total_log_prob(sites[name]).double() for name in names}
+        return split_total(description, {name: sites[name] for name in names})
 
     blocks = map(concatenate, posterior.evaluation(draws=None, seed=seed).blocks(read))
-    # A site without rows turns up again in each block of rows, and counts once.
-    terms = [
-        term
-        for index, block in enumerate(blocks)
-        for name, term in block.items()
-        if index == 0 or name in description.scored_axes
-    ]
-    return posterior.by_chain(torch.stack(terms).sum(0)).cpu().numpy(), beta
+    return posterior.by_chain(-whole_total(blocks)).cpu().numpy(), beta

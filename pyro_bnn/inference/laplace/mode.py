@@ -8,10 +8,10 @@ import pyro
 import torch
 from torch import Tensor
 
+from ...model.blockwise import block_terms
 from ...model.dataset import Dataset
 from ...model.faults import explain_failure
 from ...model.parameters import Parameters
-from ...model.sites import is_deterministic, total_log_prob
 from ...objectives.log_joint import LogJoint
 from ...posterior.normal import holding
 
@@ -92,9 +92,5 @@ class Potential:
         blocks = self.dataset.blocks() if self._reads_rows else iter([description.sample])
         for index, block in enumerate(blocks):
             messages, log_det = self.joint.run(flat, block)
-            terms = [
-                total_log_prob(msg).double()
-                for name, msg in messages.items()
-                if not is_deterministic(msg) and (index == 0 or name in description.scored_axes)
-            ]
+            terms = [term.double() for term in block_terms(description, messages, index)]
             yield -sum(terms, log_det if index == 0 else 0 * log_det) + 0 * flat.sum()
