@@ -59,14 +59,17 @@ class BNN:
 
     @property
     def dtype(self) -> torch.dtype:
+        """That of the weights. Arrays of floats are cast to it."""
         return next(iter(self._weights.values())).dtype
 
     @property
     def device(self) -> torch.device:
+        """That of the weights."""
         return next(iter(self._weights.values())).device
 
     @property
     def likelihood(self) -> Likelihood:
+        """A copy of the likelihood that the model was made with."""
         return copy.copy(self._likelihood)
 
     @property
@@ -144,6 +147,18 @@ class BNN:
                 "vectorize_particles or parallel"
             )
         return value
+
+
+def copy_to(model: BNN, device: torch.device) -> BNN:
+    """The same model, with its network and priors on `device`."""
+    moved = copy.copy(model)
+    moved._net = snapshot(model._net)[0].to(device)
+    moved._weights = {name: moved._net.get_parameter(name).detach() for name in model._weights}
+    moved._priors = {
+        name: Fixed(prior.given, moved._weights[name]) if isinstance(prior, Fixed) else prior
+        for name, prior in model._priors.items()
+    }
+    return moved
 
 
 def _as_arguments(x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -107,7 +107,7 @@ def _bind(model: Callable[..., Any], x: Any, y: Any, hidden: Sequence[str]) -> D
     dtype = next((t.dtype for t in given if t.is_floating_point()), torch.get_default_dtype())
     converted = _convert(data, dtype, device)
     if any(isinstance(leaf, np.ndarray) for leaf in pytree.tree_leaves(data.arguments)):
-        first = _first_value(model, converted)
+        first = first_value(model, converted)
         if first is not None:
             return _convert(data, first.dtype, first.device)
     return converted
@@ -221,7 +221,7 @@ class _StopAtFirstValue(pyro.poutine.messenger.Messenger):
             raise _Found(value)
 
 
-def _first_value(model: Callable[..., Any], data: Data) -> Tensor | None:
+def first_value(model: Callable[..., Any], data: Data) -> Tensor | None:
     """A plain model's type and device are those of the first number that it draws."""
     try:
         with isolated(0), pyro.get_param_store().scope(), _StopAtFirstValue():

@@ -1,6 +1,5 @@
 """Find a model's device, and copy a model or its data to another."""
 
-import copy
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -11,10 +10,9 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import nn
 
-from .bnn import BNN
-from .data import Data, _first_value
+from .bnn import BNN, copy_to
+from .data import Data, first_value
 from .parameters import Parameters
-from .priors import Fixed
 from .snapshot import snapshot, without_handlers
 
 
@@ -28,7 +26,7 @@ def device_of(model: Callable[..., Any], data: Data | None) -> torch.device:
     found: list[Any] = list(islice(own, 1))
     if not found and data is not None:
         with suppress(Exception):  # The caller's own run of the model will say why.
-            Parameters().extended(lambda: found.append(_first_value(model, data)), 0)
+            Parameters().extended(lambda: found.append(first_value(model, data)), 0)
     first = found[0] if found else None
     return torch.get_default_device() if first is None else first.device
 
@@ -42,22 +40,9 @@ def model_on(model: Any, device: torch.device) -> Callable[..., Any]:
     if isinstance(model, partial) and len(model.args) == 2 and isinstance(model.args[0], Messenger):
         return model.args[0](model_on(model.args[1], device))
     if isinstance(model, BNN):
-        return _lifted_on(model, device)
+        return copy_to(model, device)
     (model,) = snapshot(model)
     owner = getattr(model, "__self__", model)
     if isinstance(owner, nn.Module):
         owner.to(device)
     return model
-
-
-def _lifted_on(model: BNN, device: torch.device) -> BNN:
-    moved = copy.copy(model)
-    moved._net = snapshot(model._net)[0].to(device)
-    moved._weights = {name: moved._net.get_parameter(name).detach() for name in model._weights}
-    moved._priors = {
-        name: Fixed(prior._distribution, moved._weights[name])
-        if isinstance(prior, Fixed)
-        else prior
-        for name, prior in model._priors.items()
-    }
-    return moved

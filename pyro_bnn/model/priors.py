@@ -147,7 +147,7 @@ class Fixed(Prior):
     """A Pyro distribution as a prior."""
 
     def __init__(self, distribution: Any, like: Tensor) -> None:
-        self._distribution = cast(distribution, like)
+        self.given = cast(distribution, like)
 
     def distribution(self, weight: Weight) -> Any:
-        return self._distribution
+        return self.given

@@ -32,6 +32,7 @@ class Sensitivity:
     """
 
     x: Tensor
+    """The input that was examined."""
     information: Tensor
     """The Fisher information in each feature, averaged over the posterior."""
     tolerance: float
@@ -57,7 +58,7 @@ class Sensitivity:
         """Bars for tabular features; for images, the first `rows` above their maps."""
         from .sensitivity_plot import plot
 
-        return plot(self, rows, features or self.features)
+        return plot(self.x, self.importance, rows, features or self.features)
 
     def _by_row(self, values: Tensor) -> Tensor:
         return values.reshape(-1, *[1] * (self.x.dim() - 1))

@@ -1,22 +1,21 @@
 """The picture of a `Sensitivity`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
-
-if TYPE_CHECKING:
-    from .sensitivity import Sensitivity
+from torch import Tensor
 
 _MAX_BARS = 25
 _MAX_PICTURES = 6
 _COLOUR = "#0072b2"
 
 
-def plot(found: "Sensitivity", rows: Sequence[int] | None, names: Sequence[str] | None) -> Figure:
-    x, shares = (each.double().numpy(force=True) for each in (found.x, found.importance))
+def plot(
+    inputs: Tensor, importance: Tensor, rows: Sequence[int] | None, names: Sequence[str] | None
+) -> Figure:
+    x, shares = (each.double().numpy(force=True) for each in (inputs, importance))
     chosen = np.arange(len(x)) if rows is None else np.asarray(rows, int)
     if not chosen.size or abs(chosen + 0.5).max() > len(x):
         raise ValueError(f"rows must pick some of the {len(x)} rows, not {rows!r}")

@@ -68,7 +68,11 @@ def from_guide(
 def from_draws(
     model: Callable[..., Any], draws: Mapping[str, Any], *, data: Any = None, chains: int = 1
 ) -> Posterior:
-    """Draws made elsewhere: a dict from site to draws, chain after chain on axis 0."""
+    """Draws made elsewhere: a dict from site to draws, chain after chain on axis 0.
+
+    `data=(x, y)` are the rows that were fitted. `log_likelihood`, and all that `to_arviz` adds to
+    the draws, need them. With them, the draws' names and shapes are checked at once.
+    """
     tensors = {name: torch.as_tensor(value).detach().clone() for name, value in draws.items()}
     counts = {name: len(value) if value.dim() else 0 for name, value in tensors.items()}
     if len({*counts.values()}) != 1 or 0 in counts.values():
