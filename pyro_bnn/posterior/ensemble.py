@@ -3,9 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,14 +13,13 @@ from torch import Tensor
 
 from ..distributions.tools import unwrap
 from ..model.dataset import Dataset, Hidden
-from ..model.description import Description
 from ..model.fingerprint import fingerprint
 from ..runtime import derive_seed, require_count, resolve_seed
 from .base import Posterior
 from .diagnostics import Diagnostics
 from .empirical import DrawsPosterior
-from .evaluation import Evaluation, Read, concatenate
-from .outputs import MANY_CLASSES
+from .evaluation import Evaluation, concatenate
+from .mixing import common_description, mixed, no_single_model
 from .prediction import Prediction
 from .variational import GuidePosterior
 from .vectorise import Tensors
@@ -67,10 +64,10 @@ class Ensemble(Posterior):
         self.chains = len(members)
         datasets = {i: m._dataset for i, m in enumerate(members) if m._dataset is not None}
         if datasets:
-            _common({index: dataset.description for index, dataset in datasets.items()})
+            common_description({index: dataset.description for index, dataset in datasets.items()})
         shared = len(datasets) == len(members) and len({*map(fingerprint, datasets.values())}) == 1
         dataset = datasets[0] if shared else None
-        super().__init__(_no_single_model, members[0]._parameters, dataset, _diagnostics(members))
+        super().__init__(no_single_model, members[0]._parameters, dataset, _diagnostics(members))
 
     @property
     def members(self) -> tuple[Posterior, ...]:
@@ -118,7 +115,7 @@ class Ensemble(Posterior):
     def evaluation(self, *, draws: int | None, seed: int) -> Evaluation:
         _ = self.dataset
         shares = self._shares(self._count(draws), seed)
-        return _mixed([each.evaluation(draws=count, seed=own) for each, count, own in shares])
+        return mixed([each.evaluation(draws=count, seed=own) for each, count, own in shares])
 
     def predict_fitted(self, site: str, *, draws: int | None, seed: int) -> Prediction:
         return super().predict_fitted(site, draws=self._even_count(draws), seed=seed)
@@ -187,7 +184,7 @@ class Ensemble(Posterior):
         progress: bool | None = False,
     ) -> Evaluation:
         shares = self._shares(self._even_count(draws), seed)
-        return _mixed(
+        return mixed(
             [
                 member._on_new_rows(
                     # `predict` may have put a handler around the model, to condition it.
@@ -227,88 +224,6 @@ class Ensemble(Posterior):
                         f"member {index} has the site {name!r} in shape {tuple(shape)} and another "
                         "does not, so their draws do not stack; draw from the ensemble's members"
                     )
-
-
-@dataclass(frozen=True)
-class _Mixture(Evaluation):
-    """For each block of rows, the draws of one part after another, each in its own model."""
-
-    def blocks(self, read: Read, row_cost: int = 0) -> Iterator[Iterator[Tensors]]:
-        parts = (replace(part, copies=self.copies) for part in self.parts)
-        for block in zip(*(part.blocks(read, row_cost) for part in parts), strict=True):
-            yield chain.from_iterable(block)
-
-
-def _mixed(evaluations: Sequence[Evaluation]) -> Evaluation:
-    common = _common({index: each.dataset.description for index, each in enumerate(evaluations)})
-    parts = [p for e in evaluations for p in (e.parts if isinstance(e, _Mixture) else [e])]
-    descriptions = [part.dataset.description for part in parts]
-    reasons = [
-        each.rows.entangled if part.new_rows else each.obstacle
-        for part, each in zip(parts, descriptions, strict=True)
-    ]
-    entangled = next(filter(None, reasons), None)
-    cost = max(each.row_cost for each in descriptions)
-
-    def aligned(dataset: Dataset, description: Description) -> Dataset:
-        """All parts must cut the rows into the same blocks."""
-        rows = replace(description.rows, entangled=entangled)
-        return replace(dataset, description=replace(description, rows=rows, row_cost=cost))
-
-    parts = [replace(p, dataset=aligned(p.dataset, p.dataset.description)) for p in parts]
-    first = parts[0]
-    return _Mixture(
-        aligned(first.dataset, common),
-        first.parameters,
-        _no_single_model,
-        sum(part.count for part in parts),
-        first.seed,
-        first.new_rows,
-        parts=tuple(parts),
-    )
-
-
-def _common(descriptions: Mapping[int, Description]) -> Description:
-    """The first member's, with the sites that all have. They must agree on what they observe."""
-    (start, first), *others = descriptions.items()
-    sites, expected = dict(first.sites), _outlines(first)
-    for index, other in others:
-        found = _outlines(other)
-        for name in {**first.of_kind("observed"), **other.of_kind("observed")}:
-            if found.get(name) != expected.get(name):
-                raise ValueError(
-                    f"the members disagree on the site {name!r}: in member {start} it is "
-                    f"{expected.get(name, 'missing')}, and in member {index} "
-                    f"{found.get(name, 'missing')}"
-                )
-        sites = {
-            name: site
-            if site.family is other.sites[name].family or _is_classes(site.family)
-            else replace(site, family=torch.distributions.Distribution)
-            for name, site in sites.items()
-            if found.get(name) == expected[name]
-        }
-    return replace(first, sites=sites)
-
-
-def _outlines(description: Description) -> dict[str, str]:
-    """All that must agree, in words, for the draws of a site to be mixed."""
-    outlines = {}
-    for name, site in description.sites.items():
-        axis = description.rows.site_axes.get(name)
-        sizes = ["rows" if i == axis else str(size) for i, size in enumerate(site.typical.shape)]
-        kind = "continuous" if site.is_continuous else "discrete"
-        if _is_classes(site.family):
-            support = getattr(site.support, "base_constraint", site.support)
-            kind = "binary" if issubclass(site.family, torch.distributions.Bernoulli) else "one-hot"
-            if hasattr(support, "upper_bound"):
-                kind = f"one of {int(support.upper_bound) + 1} classes"
-        outlines[name] = f"{site.kind}, {kind}, of shape ({', '.join(sizes)})"
-    return outlines
-
-
-def _is_classes(family: type) -> bool:
-    return issubclass(family, MANY_CLASSES | torch.distributions.Bernoulli)
 
 
 def _exact_draws(member: Posterior) -> int | None:
@@ -357,7 +272,3 @@ def _diagnostics(members: Sequence[Posterior]) -> Diagnostics:
             for problem in each.problems
         ),
     )
-
-
-def _no_single_model(*args: Any, **kwargs: Any) -> NoReturn:
-    raise ValueError("an ensemble has a model for each member; apply this to each of its members")
