@@ -98,7 +98,7 @@ class Fit:
             return self.posterior.dataset
 
     @cached_property
-    def fingerprint(self) -> frozenset[bytes]:
+    def fingerprint(self) -> tuple[str, ...]:
         return fingerprint(self.fitted)
 
     def count(self, most: int) -> int:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..model.data import Data
 from ..model.dataset import Dataset
+from ..model.fingerprint import fingerprint_of
 from ..runtime import derive_seed, require_count
-from .identity import digest
 
 # Seeding a generator costs as much as shuffling thousands of rows, so short epochs share one.
 _ROWS_A_SHUFFLE = 2**15
@@ -123,7 +123,7 @@ class Loaded(Batches):
         return batch
 
     def state(self) -> Any:
-        return self._epoch, self._read, digest(self._last, self.dataset)
+        return self._epoch, self._read, fingerprint_of(self._last, self.dataset)
 
     def restore(self, step: int, state: Any) -> None:
         """A loader cannot seek, so the epoch under way is read again."""
@@ -134,7 +134,7 @@ class Loaded(Batches):
             self._read = epoch["start"]
             self._begin(epoch["number"])
             self._read_up_to(read)
-            if digest(self._last, self.dataset) != last:
+            if fingerprint_of(self._last, self.dataset) != last:
                 message = (
                     "the DataLoader's batches do not follow svi's seed (persistent workers and "
                     "NumPy's generator do not), so the fit goes on with other batches than an "

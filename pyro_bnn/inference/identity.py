@@ -6,7 +6,6 @@ without becoming another model. A changed prior, layer or frozen weight changes 
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,9 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to
 
-from ..model.data import Data
 from ..model.dataset import Dataset
 from ..model.description import Site
-from ..model.fingerprint import fingerprint
+from ..model.fingerprint import fingerprint, fingerprint_of
 from ..model.parameters import Parameters
 from ..model.sites import is_deterministic, run, total_log_prob
 from ..posterior.base import Posterior
@@ -37,10 +35,10 @@ def identify_rows(dataset: Dataset) -> dict[str, Any]:
     """Their number, and their digests unless a loader augments them from a generator of its own."""
     found: dict[str, Any] = {"rows": dataset.description.rows.count}
     if dataset.loader is not None:
-        first, second = (digest(next(dataset.blocks()), dataset) for _ in range(2))
+        first, second = (fingerprint_of(next(dataset.blocks()), dataset) for _ in range(2))
         if first != second:
             return found
-    return found | {"digests": sorted(part.hex() for part in fingerprint(dataset))}
+    return found | {"digests": fingerprint(dataset)}
 
 
 def measured(values: Iterable[Any]) -> dict[str, list[float]]:
@@ -64,11 +62,6 @@ def first_difference(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> str |
                 return f"it differs in its {name}"
             return f"it has {name}={old!r}, not {value!r}"
     return None
-
-
-def digest(data: Data, dataset: Dataset) -> list[str]:
-    """Of some rows of `dataset`."""
-    return sorted(part.hex() for part in fingerprint(replace(dataset, data=data, loader=None)))
 
 
 def _same(a: Any, b: Any) -> bool:

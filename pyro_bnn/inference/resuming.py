@@ -34,9 +34,8 @@ def identify_fit(fit: Fit, options: Mapping[str, Any]) -> dict[str, Any]:
     found["optimizer"] = None if training.optimizer is None else _optimizer(training)
     found["validation"] = None
     if fit.validation is not None:
-        held_out = load_dataset(dataset.model, *fit.validation, parameters.with_spare_buffers(), 0)[
-            0
-        ]
+        spare = parameters.with_spare_buffers()
+        held_out, _ = load_dataset(dataset.model, *fit.validation, spare, 0)
         found["validation"] = identify_rows(held_out)
     return found
 

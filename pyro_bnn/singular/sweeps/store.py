@@ -13,7 +13,7 @@ from ...model.sites import run, total_log_prob
 from ...model.snapshot import snapshot
 from ...storage import replace_file
 from .cells import Batch, Cell
-from .fingerprint import fingerprint, installation
+from .digest import digest_of, installation
 
 
 def cell_keys(batch: Batch) -> dict[int, str]:
@@ -23,16 +23,16 @@ def cell_keys(batch: Batch) -> dict[int, str]:
     model and guide see what lies outside the code, such as a file that it reads.
     """
     problem = batch.problem
-    code = fingerprint(installation(), problem.model, batch.method, torch.get_default_dtype())
+    code = digest_of(installation(), problem.model, batch.method, torch.get_default_dtype())
     behaviour, keys = probe(batch), {}
     for seed in batch.seeds:
         data = batch.train(seed), batch.test(seed)
-        if fingerprint(data[0]) != fingerprint(batch.train(seed)):
+        if digest_of(data[0]) != digest_of(batch.train(seed)):
             raise ValueError(
                 "simulate gives other rows each time under one seed; draw from torch's generator"
             )
         truths = list(map(batch.true_log_prob, data, (batch.size, batch.test_rows)))
-        keys[seed] = fingerprint(code, behaviour, seed, batch.size, data, truths)
+        keys[seed] = digest_of(code, behaviour, seed, batch.size, data, truths)
     return keys
 
 

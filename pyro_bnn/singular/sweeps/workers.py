@@ -17,7 +17,7 @@ import torch
 
 from ...runtime import PYRO_LOCK, stopped_by
 from .cells import Batch, Cell
-from .fingerprint import is_users
+from .digest import is_users
 
 _IMPORTED_IN = os.getpid()
 _RUN_PICKLED = """

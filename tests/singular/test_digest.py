@@ -5,7 +5,7 @@ import optax
 import pytest
 from cases import run_python
 
-from pyro_bnn.singular.sweeps.fingerprint import fingerprint
+from pyro_bnn.singular.sweeps.digest import digest_of
 
 SETTINGS = "LIMIT = 100\n"
 SOURCE = """
@@ -44,7 +44,7 @@ def digest(tmp_path, monkeypatch):
             (tmp_path / f"{name}.py").write_text(text.replace(old, new))
         importlib.invalidate_caches()
         try:
-            return fingerprint(importlib.import_module("edited").model)
+            return digest_of(importlib.import_module("edited").model)
         finally:
             del sys.modules["settings"], sys.modules["edited"]
 
@@ -73,12 +73,12 @@ def test_it_is_blind_to_the_rest_and_the_same_in_a_new_process(digest, tmp_path)
     code = f"""
 import sys; sys.path.insert(0, {str(tmp_path)!r})
 import edited
-from pyro_bnn.singular.sweeps.fingerprint import fingerprint
-print(fingerprint(edited.model))
+from pyro_bnn.singular.sweeps.digest import digest_of
+print(digest_of(edited.model))
 """
     assert run_python(code).strip() == digest()
 
 
 def test_it_sees_the_rate_inside_an_optimiser():
-    first, again, other = (fingerprint(optax.adam(rate)) for rate in (0.1, 0.1, 0.2))
+    first, again, other = (digest_of(optax.adam(rate)) for rate in (0.1, 0.1, 0.2))
     assert first == again != other

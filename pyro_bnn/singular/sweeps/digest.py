@@ -26,15 +26,15 @@ _BOOKKEEPING = ("__slotnames__", "__firstlineno__", "__module__")
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 
 
-def fingerprint(*objects: Any) -> str:
+def digest_of(*objects: Any) -> str:
     """It covers code, defaults, closures, attributes, and the globals that a user's code names."""
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     seen: dict[int, Any] = {}  # It keeps each object alive, so that no other takes its id.
     pending = list(objects)
     while pending:
         item = pending.pop()
         if isinstance(item, bytes):
-            digest.update(len(item).to_bytes(8) + item)
+            hashed.update(len(item).to_bytes(8) + item)
         elif item is None or type(item) in (bool, int, float, complex, str):
             pending.append(repr(item).encode())
         elif isinstance(item, tuple):  # Whether equal tuples are one object varies between runs.
@@ -44,7 +44,7 @@ def fingerprint(*objects: Any) -> str:
         else:
             seen[id(item)] = len(seen), item
             pending.append((type(item).__name__, *_parts(item)))
-    return digest.hexdigest()
+    return hashed.hexdigest()
 
 
 @cache
@@ -53,7 +53,7 @@ def installation() -> str:
     from importlib.metadata import version
 
     sources = [path.read_bytes() for path in sorted(PACKAGE.rglob("*.py"))]
-    return fingerprint(sources, *map(version, ("torch", "pyro-ppl", "jax", "numpyro", "optax")))
+    return digest_of(sources, *map(version, ("torch", "pyro-ppl", "jax", "numpyro", "optax")))
 
 
 def _parts(item: Any) -> Iterator[Any]:
@@ -71,7 +71,7 @@ def _parts(item: Any) -> Iterator[Any]:
         case list():
             yield from item
         case set() | frozenset():
-            yield from sorted(map(fingerprint, item))
+            yield from sorted(map(digest_of, item))
         case CodeType():
             yield from (item.co_code, item.co_consts, item.co_names)
         case CellType():
