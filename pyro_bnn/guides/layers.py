@@ -8,15 +8,12 @@ from typing import Any
 import pyro
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..model.description import Description
 from ..model.sites import Message, run
-from .products import MATMULS
+from .products import LINEAR_LAYERS, MATMULS, TRANSPOSED_LAYERS
 
-_BY_ROW = {functional.linear, torch.conv1d, torch.conv2d, torch.conv3d}
-_TRANSPOSED = {torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d}
 _SUMS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__}
 # Views through which a weight is often used.
 _FLIPS = {Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
@@ -106,10 +103,10 @@ class Layers(TorchFunctionMode):
             name, flipped, _ = self._views[id(args[0])]
             if result.squeeze().shape[:: -1 if func in _FLIPS else 1] == args[0].squeeze().shape:
                 self._views[id(result)] = name, flipped != (func in _FLIPS), result
-        elif func in _BY_ROW:
+        elif func in LINEAR_LAYERS:
             self._note(given[0], given[1], result, axis=0)
             self._add_bias(result, given[2:], result)
-        elif func in _TRANSPOSED:
+        elif func in TRANSPOSED_LAYERS:
             stride = dict(enumerate(args)).get(3, (kwargs or {}).get("stride", 1))
             axes = given[1].dim() - 2
             stride = math.prod(stride) if isinstance(stride, Sequence) else stride**axes

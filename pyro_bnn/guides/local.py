@@ -60,7 +60,7 @@ def local_sites(description: Description, min_fan_in: int) -> tuple[str, ...]:
         }
         if not outputs:
             return ()
-        rows, rest = _log_probs(messages, description.rows.site_axes, count)
+        rows, rest = _log_probs(messages, description.rows.site_axes)
         # Row i of an output may reach the log probability of row i and no other. Any two rows
         # differ in some bit of their position, so these subsets part every pair.
         position = torch.arange(count, device=rows.device)
@@ -80,9 +80,7 @@ def local_sites(description: Description, min_fan_in: int) -> tuple[str, ...]:
     return tuple(name for name in outputs if valid[name])
 
 
-def _log_probs(
-    messages: dict[str, Message], axes: dict[str, int], count: int
-) -> tuple[Tensor, Tensor | float]:
+def _log_probs(messages: dict[str, Message], axes: dict[str, int]) -> tuple[Tensor, Tensor | float]:
     scored = {n: element_log_prob(m) for n, m in messages.items() if not is_deterministic(m)}
     rows = torch.stack([by_row(scored[name], axes[name]) for name in scored if name in axes]).sum(0)
     return rows, sum(value.sum() for name, value in scored.items() if name not in axes)

@@ -10,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 MATMULS = {torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__}
+LINEAR_LAYERS = {torch.nn.functional.linear, torch.conv1d, torch.conv2d, torch.conv3d}
+TRANSPOSED_LAYERS = {torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d}
 
 
 class Product(NamedTuple):

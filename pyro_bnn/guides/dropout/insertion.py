@@ -9,18 +9,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..products import LINEAR_LAYERS, MATMULS, TRANSPOSED_LAYERS
 from .calls import OwnDropout
 from .masks import Masks, Request
 
-_FIRST = (
-    *(functional.linear, functional.conv1d, functional.conv2d, functional.conv3d),
-    *(functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d),
-    *(torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell),
-)
+_CELLS = torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell
+_FIRST = *LINEAR_LAYERS, *TRANSPOSED_LAYERS, *_CELLS
 _EITHER = (
-    *(torch.matmul, torch.mm, torch.bmm, torch.mv, torch.inner, torch.tensordot),
-    *(Tensor.matmul, Tensor.mm, Tensor.bmm, Tensor.mv, Tensor.inner, torch.linalg.matmul),
-    *(Tensor.__matmul__, Tensor.__rmatmul__, functional.bilinear),
+    *(*MATMULS, torch.bmm, torch.mv, torch.inner, torch.tensordot, torch.linalg.matmul),
+    *(Tensor.bmm, Tensor.mv, Tensor.inner, Tensor.__rmatmul__, functional.bilinear),
 )
 _AFTER_BIAS = torch.addmm, torch.addmv, torch.baddbmm, Tensor.addmm, Tensor.addmv, Tensor.baddbmm
 LAYERS: dict[Any, slice] = {
