@@ -22,13 +22,14 @@ from ..posterior.base import Posterior
 
 
 def identify(dataset: Dataset, parameters: Parameters, init: Any) -> dict[str, Any]:
-    """The `data`, `model` and `init` of a run. `init` is a posterior, a dict of values, or None."""
+    """The `data`, `model` and `init` of a run. `init` is as for `svi` or `nuts`."""
     if isinstance(init, Posterior):
         init = init.sample(1, seed=0)
-    starts = init and {name: measured([value]) for name, value in init.items()}
+    if isinstance(init, Mapping):
+        init = {name: measured([value]) for name, value in init.items()}
     data = identify_rows(dataset)
     model = _sites(dataset) | (_densities(dataset, parameters) if "digests" in data else {})
-    return {"data": data, "model": model, "init": starts}
+    return {"data": data, "model": model, "init": init}
 
 
 def identify_rows(dataset: Dataset) -> dict[str, Any]:

@@ -5,27 +5,26 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from ..capacity import require_memory
-from ..model.data import Data
 from ..model.dataset import Dataset, load_dataset
-from ..model.description import BLOCK_ELEMENTS
 from ..model.parameters import Parameters
 from ..model.snapshot import snapshot
-from ..objectives.log_joint import LogJoint
 from ..posterior.base import Posterior
 from ..posterior.diagnostics import Diagnostics
-from ..posterior.evaluation import concatenate
 from ..posterior.exact import ExactPosterior
-from ..posterior.vectorise import Tensors, map_draws
 from ..runtime import derive_seed, require_count, resolve_seed
 from ..storage import PathLike
 from .checkpoint import Checkpoint, Interrupted, interruptible
 from .identity import identify
+from .starts import Init, Space
+
+if TYPE_CHECKING:
+    from .chains import Chains
+    from .kernel import Settings
 
 
 @interruptible("nuts")
@@ -77,22 +76,15 @@ def nuts(
     Raises:
         Interrupted: On Ctrl-C. Its `posterior` holds the draws so far.
     """
-    from .chains import Chains  # These import JAX and ArviZ.
-    from .convergence import judge
+    from .chains import Chains  # These import JAX.
     from .kernel import Settings
     from .potential import make_potential
-    from .starts import LARGE, network_sites, short_fits, start
 
     started = time.perf_counter()
     file = None if checkpoint is None else Checkpoint(checkpoint, "nuts")
     seed = resolve_seed(seed) if file is None else file.seed(seed)
     chains = require_count("chains", chains)
-    if not 0 < target_accept < 1:
-        raise ValueError(f"target_accept must lie between 0 and 1, not {target_accept!r}")
-    if dtype not in (torch.float32, torch.float64):
-        raise ValueError(f"dtype must be torch.float64 or torch.float32, not {dtype!r}")
-    if isinstance(init, str) and init not in ("svi", "prior"):
-        raise ValueError(f"init must be 'svi', 'prior', a posterior or a dict, not {init!r}")
+    _require_options(target_accept, dtype, init)
     settings = Settings(
         require_count("warmup", warmup, minimum=0),
         require_count("draws", draws),
@@ -105,60 +97,68 @@ def nuts(
     dataset, parameters = load_dataset(model, x, y, Parameters(), derive_seed(seed, 0))
     sites = [sites] if isinstance(sites, str) else list(sites)
     _require_samplable(dataset, parameters, sites)
-    size = dataset.description.size
-    require_memory(
-        f"NUTS with {chains * settings.draws:,} draws of {size:,} values",
-        3 * 8 * chains * size * (settings.draws + settings.dense_mass * size),
-        torch.device("cpu"),
-        "take fewer chains or draws, or fit a guide" + "; or drop dense_mass" * settings.dense_mass,
-    )
+    _require_room(dataset.description.size, chains, settings)
     saved = None
     if file is not None:
         options = settings._asdict() | {"dtype": str(dtype), "chains": chains, "centred": centred}
-        named = {"init": init} if isinstance(init, str) else {}
-        identity = identify(dataset, parameters, None if named else init)
-        saved = file.claim(seed, options | identity | named)
-    with parameters.running(0):
-        network = network_sites(dataset.description)
-    non_centred = frozenset(name for name, latent in network.items() if latent and not centred)
-    joint, data = LogJoint(dataset.description, non_centred), dataset.in_memory()
-    origins = [None if isinstance(init, str) else init] * chains
-    wanted = init == "svi" or (init is None and network and dataset.description.size > LARGE)
-    if wanted and saved is None:
-        origins = [*short_fits(dataset, x, y, chains, derive_seed(seed, 3))]
-    starts = [
-        start(joint, data, dataset, parameters, origin, derive_seed(seed, 1, chain))
-        for chain, origin in enumerate(origins)
-    ]
-    potential = make_potential(joint, data, parameters, starts[0], settings)
+        saved = file.claim(seed, options | identify(dataset, parameters, init))
+    space = Space.of(dataset, parameters, centred=centred)
+    if saved is not None and init in (None, "svi"):  # A resumed run needs no starting fits.
+        init = "prior"
+    starts = space.starts(init, x, y, chains, seed)
+    potential = make_potential(space.joint, space.data, parameters, starts[0], settings)
     if potential.reason is not None:
         message = f"nuts calls torch for each gradient, which is slow, because {potential.reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     run = Chains(potential, settings, starts, derive_seed(seed, 2))
     if saved is not None:
         run.restore(saved)
+    precision = dtype if potential.reason is None else starts[0].dtype
+    posterior = partial(_posterior, run, space, potential.reason, sites, precision, started)
+    result = _finish(run, posterior, file, progress)
+    if not result.diagnostics.converged:
+        warnings.warn(f"nuts: {result.diagnostics.verdict}", RuntimeWarning, stacklevel=2)
+    return result
+
+
+def _require_options(target_accept: float, dtype: torch.dtype, init: Init) -> None:
+    if not 0 < target_accept < 1:
+        raise ValueError(f"target_accept must lie between 0 and 1, not {target_accept!r}")
+    if dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"dtype must be torch.float64 or torch.float32, not {dtype!r}")
+    if isinstance(init, str) and init not in ("svi", "prior"):
+        raise ValueError(f"init must be 'svi', 'prior', a posterior or a dict, not {init!r}")
+
+
+def _require_samplable(dataset: Dataset, parameters: Parameters, sites: Sequence[str]) -> None:
+    description = dataset.description
+    parameters.require_none("NUTS")
+    description.require_targets()
+    description.require_continuous("NUTS")
+    description.require_densities()
+    description.require_sites(sites)
+
+
+def _require_room(size: int, chains: int, settings: "Settings") -> None:
+    require_memory(
+        f"NUTS with {chains * settings.draws:,} draws of {size:,} values",
+        3 * 8 * chains * size * (settings.draws + settings.dense_mass * size),
+        torch.device("cpu"),
+        "take fewer chains or draws, or fit a guide" + "; or drop dense_mass" * settings.dense_mass,
+    )
+
+
+def _finish(
+    run: "Chains",
+    posterior: Callable[[], Posterior | None],
+    file: Checkpoint | None,
+    progress: bool | None,
+) -> Posterior:
+    """Run the chains to their end. Ctrl-C keeps the checkpoint and the draws so far."""
 
     def save(*, now: bool = False) -> None:
         if file is not None and (now or file.due):
             file.write(run.saved())
-
-    def posterior() -> Posterior | None:
-        if (found := run.draws()) is None:
-            return None
-        count, flat, stats = found
-        values = _constrain(joint, data, parameters, flat)
-        made = partial(
-            ExactPosterior, model, values, parameters, dataset, chains=count, stats=stats
-        )
-        diagnostics = Diagnostics(
-            method="nuts",
-            engine="compiled" if potential.reason is None else "eager",
-            engine_reason=potential.reason,
-            steps=settings.warmup + len(flat) // count,
-        )
-        precision = dtype if potential.reason is None else starts[0].dtype
-        diagnostics = judge(made(diagnostics), stats, sites, precision)
-        return made(replace(diagnostics, seconds=time.perf_counter() - started))
 
     try:
         run.run(save, progress)
@@ -170,29 +170,30 @@ def nuts(
         when = "before its first draw" if so_far is None else f"at step {so_far.diagnostics.steps}"
         raise Interrupted(f"nuts was stopped {when}", so_far) from None
     assert result is not None
-    if not result.diagnostics.converged:
-        warnings.warn(f"nuts: {result.diagnostics.verdict}", RuntimeWarning, stacklevel=2)
     return result
 
 
-def _require_samplable(dataset: Dataset, parameters: Parameters, sites: Sequence[str]) -> None:
-    description = dataset.description
-    if parameters.values:
-        raise ValueError(
-            f"the model has the pyro.param {next(iter(parameters.values))!r}, which NUTS can "
-            "neither sample nor learn; give it a prior, or make it a constant"
-        )
-    description.require_targets()
-    description.require_continuous("NUTS")
-    description.require_densities()
-    description.require_sites(sites)
+def _posterior(
+    run: "Chains",
+    space: Space,
+    reason: str | None,
+    sites: Sequence[str],
+    precision: torch.dtype,
+    started: float,
+) -> Posterior | None:
+    """Of the draws so far, and judged. `reason` is why the run is not compiled."""
+    from .convergence import judge  # This imports ArviZ.
 
-
-def _constrain(joint: LogJoint, data: Data, parameters: Parameters, flat: Tensor) -> Tensors:
-    description = joint.description
-    cost = description.size + description.rows.count * description.row_cost
-    with parameters.running(0):
-        return concatenate(
-            map_draws(lambda draw: joint.constrain(draw["flat"], data), {"flat": part}, len(part))
-            for part in flat.split(max(1, BLOCK_ELEMENTS // cost))
-        )
+    if (found := run.draws()) is None:
+        return None
+    (count, flat, stats), dataset = found, space.dataset
+    fitted = dataset.model, space.constrain(flat), space.parameters, dataset
+    made = partial(ExactPosterior, *fitted, chains=count, stats=stats)
+    diagnostics = Diagnostics(
+        method="nuts",
+        engine="compiled" if reason is None else "eager",
+        engine_reason=reason,
+        steps=run.settings.warmup + len(flat) // count,
+    )
+    diagnostics = judge(made(diagnostics), stats, sites, precision)
+    return made(replace(diagnostics, seconds=time.perf_counter() - started))

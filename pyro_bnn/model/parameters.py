@@ -41,6 +41,13 @@ class Parameters:
         """For runs that must leave no mark on our running statistics."""
         return replace(self, buffers=tuple((own, value.clone()) for own, value in self.buffers))
 
+    def require_none(self, method: str) -> None:
+        if self.values:
+            raise ValueError(
+                f"the model has the pyro.param {next(iter(self.values))!r}, which {method} can "
+                "neither sample nor learn; give it a prior, or make it a constant"
+            )
+
     def constrained(self) -> dict[str, Tensor]:
         return {
             name: transform_to(self.constraints[name])(value).clone()

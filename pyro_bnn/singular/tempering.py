@@ -20,11 +20,7 @@ def describe_likelihood(model: Callable[..., Any], x: Any, y: Any, seed: int) ->
     description = dataset.description
     description.require_targets()
     description.require_continuous("a learning coefficient")
-    if parameters.values:
-        raise ValueError(
-            f"the model has the pyro.param {next(iter(parameters.values))!r}, which cannot be "
-            "sampled; give it a prior, or make it a constant"
-        )
+    parameters.require_none("a tempered run")
     if description.row_latents:
         raise ValueError(
             f"the site {description.row_latents[0]!r} has a latent value for each row, but the "
