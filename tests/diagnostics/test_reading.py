@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 import pyro_bnn as bnn
-from pyro_bnn.diagnostics.reading import _miscoverage, rank
+from pyro_bnn.diagnostics.ranking import _miscoverage, rank
 from pyro_bnn.posterior.estimate import Estimate
 
 
