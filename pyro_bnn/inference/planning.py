@@ -93,19 +93,26 @@ def plan_fit(
         derive_seed(seed, 3),
         init is not None,
     )
-
     size = sum(value.numel() for value in parameters.values.values())
-    rows = dataset.description.rows.count
-    is_new = ours and not ours.sites and init is None and loss is None
-    tempering = guide.tempering if is_new and isinstance(guide, Guide) else 0
-    schedule = Schedule(steps, 0.05 + 1e-3 * rows, tempering, coldest=1 / (rows + 1))
-    schedule.haste = guide.haste if isinstance(guide, Guide) else 1.0
-    if steps is None and optimizer is None and init is not None:
-        schedule.near = _near_loss(init, parameters, rows)
-    if not size:
-        schedule = Schedule(0, tolerance=0, converged=True)
+    schedule = Schedule(0, tolerance=0, converged=True)
+    if size:
+        schedule = _schedule(training, steps, init, is_new=bool(ours and not ours.sites))
     lr = lr or (guide.lr if isinstance(guide, Guide) else None) or default_lr(max(size, 1))
     return Fit(training, schedule, lr, held_out, started, engine, reason)
+
+
+def _schedule(
+    training: Training, steps: int | None, init: Posterior | None, *, is_new: bool
+) -> Schedule:
+    """`is_new` says that the guide was not set up before this fit."""
+    guide, rows = training.guide, training.batches.dataset.description.rows.count
+    tempering, haste = (guide.tempering, guide.haste) if isinstance(guide, Guide) else (0, 1.0)
+    is_cold = is_new and init is None and training.loss is None
+    schedule = Schedule(steps, 0.05 + 1e-3 * rows, tempering * is_cold, coldest=1 / (rows + 1))
+    schedule.haste = haste
+    if steps is None and training.optimizer is None and init is not None:
+        schedule.near = _near_loss(init, training.parameters, rows)
+    return schedule
 
 
 def _require_memory(description: Description, scale: float) -> None:
