@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from ..guides.dropout.model import KEY
 from ..model.dataset import Dataset, load_dataset
 from ..model.fingerprint import fingerprint
-from ..model.sites import Message, by_row, element_log_prob
+from ..model.sites import Message, row_log_prob
 from ..posterior.base import Posterior
 from ..posterior.ensemble import Ensemble
 from ..posterior.estimate import Estimate
@@ -216,8 +216,7 @@ class Fit:
         axes = evaluation.description.scored_axes
 
         def read(sites: dict[str, Message]) -> dict[str, torch.Tensor]:
-            rows = [by_row(element_log_prob(sites[name]), axis) for name, axis in axes.items()]
-            return {"rows": torch.stack(rows).sum(0)}
+            return {"rows": row_log_prob(sites, axes)}
 
         blocks = (concatenate(each)["rows"] for each in evaluation.blocks(read, evaluation.count))
         weights = sum(to_numpy(block.softmax(0).nansum(1)) for block in blocks)

@@ -118,3 +118,9 @@ def total_log_prob(msg: Message) -> Tensor:
 def by_row(elements: Tensor, axis: int) -> Tensor:
     """Sum everything but the rows."""
     return elements.movedim(axis, 0).reshape(elements.shape[axis], -1).sum(1)
+
+
+def row_log_prob(sites: Mapping[str, Message], axes: Mapping[str, int]) -> Tensor:
+    """Each row's log probability, over the sites whose rows lie along `axes`."""
+    rows = [by_row(element_log_prob(sites[name]), axis) for name, axis in axes.items()]
+    return torch.stack(rows).sum(0)
