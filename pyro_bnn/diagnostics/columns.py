@@ -10,7 +10,7 @@ import numpy as np
 from ..posterior.estimate import Estimate
 from ..posterior.variational import GuidePosterior
 from . import scores, selective
-from .blank import Blank
+from .blank import Blank, refusal_as_blank
 from .classes import uncertainty
 from .fit import Fit
 from .loo import MAX_PARETO_K, importance_k
@@ -99,7 +99,10 @@ def training_objective(study: Study, fit: Fit) -> Estimate:
     study.require_same_rows(fit)
     if not isinstance(fit.posterior, GuidePosterior) or fit.posterior.trains_on_bound:
         raise Blank("it has no objective but its free energy")
-    return fit.posterior.training_objective(draws=fit.draws, seed=fit.seed)
+    if (saved := fit.saved("training_objective")) is not None:
+        return saved
+    with refusal_as_blank():
+        return fit.posterior.training_objective(draws=fit.draws, seed=fit.seed)
 
 
 def variational_gap(study: Study, fit: Fit) -> Estimate:
@@ -109,6 +112,7 @@ def variational_gap(study: Study, fit: Fit) -> Estimate:
         raise Blank("the true free energy needs a NUTS fit")
     truth, own = free_energy(study, exact), free_energy(study, fit)
     if fit is exact:
+        _ = fit.fitted  # Without its rows no other fit has a gap, and one zero would mislead.
         return Estimate(0.0, 0.0)
     study.require_same_model(fit, exact)
     return Estimate(own.value - truth.value, math.hypot(own.stderr, truth.stderr))

@@ -19,6 +19,7 @@ from ..posterior.ensemble import Ensemble
 from ..posterior.estimate import Estimate
 from ..posterior.evaluation import Evaluation, concatenate
 from ..posterior.prediction import Prediction
+from ..posterior.saving.rows import difference, summarise
 from .blank import Blank, refusal_as_blank
 from .classes import class_output, with_targets
 from .loo import Loo, psis_loo
@@ -100,6 +101,21 @@ class Fit:
     @cached_property
     def fingerprint(self) -> tuple[str, ...]:
         return fingerprint(self.fitted)
+
+    @property
+    def row_summary(self) -> dict[str, Any] | None:
+        """For a fit that was loaded without its rows, what its file recognises them by."""
+        outline = self.posterior._outline
+        return None if outline is None or self.is_prior else outline.summary
+
+    def has_rows_of(self, other: "Fit") -> bool:
+        if (saved := self.row_summary) is None:
+            return self.fingerprint == other.fingerprint
+        return not difference(saved, other.row_summary or summarise(other.fitted, saved["read"]))
+
+    def saved(self, name: str) -> Estimate | None:
+        """An estimate from the file of a fit that lacks the rows to make a new one."""
+        return None if self.row_summary is None else self.posterior._estimates.most_precise(name)
 
     def count(self, most: int) -> int:
         """How many draws to use where `most` are enough: whole chains' shares, none twice."""
@@ -226,6 +242,8 @@ class Fit:
 
     @cached_property
     def free_energy(self) -> Estimate:
+        if (saved := self.saved("free_energy")) is not None:
+            return saved
         draws = self.draws if self.is_guide else None
         with refusal_as_blank():
             return self.posterior.free_energy(draws=draws, seed=self.seed, progress=False)

@@ -89,8 +89,8 @@ class Study:
 
     def require_same_rows(self, fit: Fit) -> None:
         """Quantities of the fitted rows are comparable only between fits to the same rows."""
-        anchor = self.anchor or fit
-        if fit.fingerprint != anchor.fingerprint:
+        anchor = self.anchor or next((f for f in self.reference_first if f.row_summary), fit)
+        if not fit.has_rows_of(anchor):
             raise Blank(f"it was fitted to other rows than {anchor.name!r}, so is not comparable")
 
     def require_same_model(self, fit: Fit, other: Fit) -> None:
@@ -109,6 +109,8 @@ class Study:
             raise Blank(f"it is the fit of another model than {other.name!r}")
 
     def require_annealing(self, fit: Fit) -> None:
+        if fit.saved("free_energy") is not None:
+            return
         description = fit.fitted.description
         if self.anneal is False:
             raise Blank("annealing was turned off")

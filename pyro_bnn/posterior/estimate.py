@@ -63,6 +63,10 @@ class Estimates:
 
     known: dict[tuple[str, int | None, int], Estimate] = field(default_factory=dict)
 
+    def most_precise(self, name: str) -> Estimate | None:
+        found = (estimate for key, estimate in self.known.items() if key[0] == name)
+        return min(found, key=lambda each: np.nan_to_num(each.stderr, nan=np.inf), default=None)
+
     def get(
         self,
         name: str,

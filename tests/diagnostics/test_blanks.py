@@ -91,6 +91,23 @@ def test_fits_to_other_rows_have_no_free_energy_beside_the_reference(linear, mak
     assert report.table.generalisation_gap["other"] > 0
 
 
+def test_a_fit_loaded_without_rows_shows_its_saved_free_energy(linear, make_linear, tmp_path):
+    def loaded(case, *draws):
+        guide = bnn.guides.MeanField(case.model)
+        fit = bnn.svi(case.model, guide, *case.data, steps=1, engine="eager", seed=0)
+        estimates = [fit.free_energy(draws=count, seed=5) for count in draws]
+        fit.save(tmp_path / "fit")
+        return bnn.load(tmp_path / "fit", case.model), estimates
+
+    same, (_, precise) = loaded(linear, 10, 500)
+    fits = {"same": same, "other": loaded(make_linear(seed=1), 10)[0], "none": loaded(linear)[0]}
+    for first in ({}, {"with rows": linear.guide()}):
+        report = compare(first | fits, draws=20)
+        assert tuple(report.table.loc["same", ["free_energy", "free_energy_se"]]) == precise[:2]
+        assert f"other rows than {[*first, 'same'][0]!r}" in report.notes["other"]["free_energy"]
+        assert "data=(x, y)" in report.notes["none"]["free_energy"]
+
+
 def test_chains_that_never_moved_give_no_loo(linear):
     stuck = linear.nuts(False, draws={"w": linear.draws(2)["w"].repeat_interleave(100, 0)})
     assert "repeat too much" in compare({"stuck": stuck}).notes["stuck"]["elpd_loo"]

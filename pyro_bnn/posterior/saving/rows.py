@@ -42,16 +42,21 @@ def summarise(dataset: Dataset, read: int | None = None) -> dict[str, Any]:
 
 
 def require_same_rows(saved: dict[str, Any], dataset: Dataset) -> None:
-    count = dataset.description.rows.count
-    if count != saved["count"]:
-        raise ValueError(f"data has {count:,} rows, but {saved['count']:,} were fitted")
-    found = summarise(dataset, saved["read"])["tensors"].values()
+    if reason := difference(saved, summarise(dataset, saved["read"])):
+        raise ValueError(reason)
+
+
+def difference(saved: dict[str, Any], found: dict[str, Any]) -> str | None:
+    """Why the rows of the summary `found` are not those of `saved`, or None if they are."""
+    if found["count"] != saved["count"]:
+        return f"data has {found['count']:,} rows, but {saved['count']:,} were fitted"
     for name, fitted in saved["tensors"].items():
-        if not any(_same(fitted, each) for each in found):
-            raise ValueError(
+        if not any(_same(fitted, each) for each in found["tensors"].values()):
+            return (
                 f"data does not hold the rows that were fitted: {name} has other values, or "
                 "another order"
             )
+    return None
 
 
 def _same(a: dict[str, Any], b: dict[str, Any]) -> bool:
