@@ -219,6 +219,8 @@ def test_the_plots_show_the_numbers_and_keep_names_as_text(tmp_path):
     shares, edges, _ = figures[2].axes[0].patches[1].get_data()
     counts = np.histogram((1 - confidence)[~right], edges)[0]
     assert shares == pytest.approx(counts / int((~right).sum()))
+    ((_, top),) = {ax.get_ylim() for ax in figures[2].axes}
+    assert top > max(bars.get_data()[0].max() for ax in figures[2].axes for bars in ax.patches)
 
 
 def test_bad_input_is_named(linear, labels):

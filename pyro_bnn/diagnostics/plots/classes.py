@@ -80,6 +80,8 @@ def draw_histograms(
     axes: Sequence[Axes], found: Sequence[Groups], shades: Sequence[Any], label: str
 ) -> None:
     """A panel for each entry of `found`. Each group's shares add up to one."""
+    for ax in axes[1:]:
+        ax.sharey(axes[0])
     for ax, groups, shade in zip(axes, found, shades, strict=True):
         # Methods differ in mutual information by orders of magnitude, so each has its own bins.
         top = max(values.max(initial=0) for values in groups.values())
