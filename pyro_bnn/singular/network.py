@@ -19,6 +19,7 @@ def network_problem(
     activation: Callable[[Tensor], Tensor],
     draw_inputs: Callable[[int], Tensor],
     *,
+    name: str,
     noise: float = 1.0,
     threshold: tuple[float, int] | None = None,
 ) -> Problem:
@@ -43,8 +44,8 @@ def network_problem(
 
     def model(x: Tensor, y: Tensor | None = None) -> None:
         weights = [
-            pyro.sample(name, dist.Normal(0.0, 1.0).expand(shape).to_event(2))
-            for name, shape in shapes.items()
+            pyro.sample(site, dist.Normal(0.0, 1.0).expand(shape).to_event(2))
+            for site, shape in shapes.items()
         ]
         with pyro.plate("data", len(x)):
             pyro.sample("y", likelihood(x, weights), obs=y)
@@ -59,7 +60,12 @@ def network_problem(
 
     rlct, multiplicity = threshold or (None, None)
     return Problem(
-        model, simulate, true_log_prob=true_log_prob, rlct=rlct, multiplicity=multiplicity
+        model,
+        simulate,
+        true_log_prob=true_log_prob,
+        rlct=rlct,
+        multiplicity=multiplicity,
+        name=name,
     )
 
 

@@ -22,6 +22,7 @@ class Problem:
         rlct: The real log canonical threshold, where it is known.
         multiplicity: That of the threshold. The normalised free energy grows as
             `rlct * log(n) - (multiplicity - 1) * log(log(n))`.
+        name: Its label in a sweep that is given no dict. By default that is the model's name.
     """
 
     model: Callable[..., Any]
@@ -30,6 +31,7 @@ class Problem:
     true_log_prob: Callable[[Any, Any], Tensor] | None = None
     rlct: float | None = None
     multiplicity: int | None = None
+    name: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("model", "simulate"):

@@ -35,6 +35,7 @@ def tanh(hidden: int = 15, *, truth: Truth = "random", seed: int = 0) -> Problem
         [b, a],
         torch.tanh,
         lambda n: torch.rand(n, 1) * 2 - 1,
+        name="tanh",
         threshold=None if (b.T * a).any() else tanh_threshold(widths[1]),
     )
 
@@ -45,13 +46,13 @@ def two_weight(*, a: float = 0.0, b: float = 0.0) -> Problem:
     The truth is on the singular set if either is zero. Elsewhere the model is regular, but for the
     mirror image `(-a, -b)`.
     """
-    problem = tanh(1, truth=([[b]], [[a]]))
+    problem = replace(tanh(1, truth=([[b]], [[a]])), name="two_weight")
     return replace(problem, rlct=1.0, multiplicity=1) if problem.rlct is None else problem
 
 
 def reduced_rank(hidden: int = 2, **options: Any) -> Problem:
     """`y = x @ b @ a + noise`: `deep_linear` with one hidden layer, whose threshold is known."""
-    return deep_linear([hidden], **options)
+    return replace(deep_linear([hidden], **options), name="reduced_rank")
 
 
 def deep_linear(
@@ -106,7 +107,13 @@ def deep_linear(
         return input_scale * torch.randn(n, inputs)
 
     return network_problem(
-        widths, weights, lambda units: units, draw_inputs, noise=noise, threshold=threshold
+        widths,
+        weights,
+        lambda units: units,
+        draw_inputs,
+        name="deep_linear",
+        noise=noise,
+        threshold=threshold,
     )
 
 
@@ -121,7 +128,9 @@ def relu(hidden: int = 3, *, inputs: int = 13, truth: Truth = "random", seed: in
     """
     widths = _widths(inputs, [hidden], 1)
     weights = true_weights(truth, widths, {"random": normal_weights(widths, seed)})
-    return network_problem(widths, weights, torch.relu, lambda n: torch.randn(n, inputs))
+    return network_problem(
+        widths, weights, torch.relu, lambda n: torch.randn(n, inputs), name="relu"
+    )
 
 
 def _widths(inputs: int, hidden: Sequence[int], outputs: int) -> list[int]:

@@ -176,7 +176,8 @@ def test_a_failed_fit_leaves_a_blank_with_its_reason():
 
 def test_a_problem_without_a_truth_still_has_its_table():
     problem = linear_problem()
-    result = sweep(Problem(problem.model, problem.simulate), EAGER, **SMALL)
+    result = sweep(Problem(problem.model, problem.simulate, name="line"), EAGER, **SMALL)
+    assert set(result.table["problem"]) == {"line"}
     assert result.table[["free_energy", "test_log_density"]].notna().all(axis=None)
     assert "true_log_prob" in str(result)
 

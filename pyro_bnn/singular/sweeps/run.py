@@ -89,7 +89,10 @@ def sweep(
 
 
 def _problems(problem: Any) -> dict[str, Problem]:
-    problems = problem if isinstance(problem, Mapping) else {"problem": problem}
+    if isinstance(problem, Problem):
+        model = problem.model
+        return {str(problem.name or getattr(model, "__name__", type(model).__name__)): problem}
+    problems = problem if isinstance(problem, Mapping) else {}
     if not problems or not all(isinstance(each, Problem) for each in problems.values()):
         raise TypeError(f"problem must be a Problem, or a dict of them, not {problem!r}")
     return {str(name): each for name, each in problems.items()}
