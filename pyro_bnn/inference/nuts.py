@@ -20,11 +20,11 @@ from ..runtime import derive_seed, require_count, resolve_seed
 from ..storage import PathLike
 from .checkpoint import Checkpoint, Interrupted, interruptible
 from .identity import identify
-from .starts import Init, Space
 
 if TYPE_CHECKING:
     from .chains import Chains
     from .kernel import Settings
+    from .starts import Init, Space
 
 
 @interruptible("nuts")
@@ -79,6 +79,7 @@ def nuts(
     from .chains import Chains  # These import JAX.
     from .kernel import Settings
     from .potential import make_potential
+    from .starts import Space
 
     started = time.perf_counter()
     file = None if checkpoint is None else Checkpoint(checkpoint, "nuts")
@@ -121,7 +122,7 @@ def nuts(
     return result
 
 
-def _require_options(target_accept: float, dtype: torch.dtype, init: Init) -> None:
+def _require_options(target_accept: float, dtype: torch.dtype, init: "Init") -> None:
     if not 0 < target_accept < 1:
         raise ValueError(f"target_accept must lie between 0 and 1, not {target_accept!r}")
     if dtype not in (torch.float32, torch.float64):
@@ -175,7 +176,7 @@ def _finish(
 
 def _posterior(
     run: "Chains",
-    space: Space,
+    space: "Space",
     reason: str | None,
     sites: Sequence[str],
     precision: torch.dtype,
