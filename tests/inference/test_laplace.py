@@ -179,7 +179,7 @@ def test_a_joint_density_over_many_outputs_needs_few_draws_of_the_noise():
     assert_close(fit.log_prob(x, y), expected, rtol=0, atol=2e-3)
 
 
-def test_padding_does_not_change_the_curvature():
+def test_padding_does_not_change_the_curvature(monkeypatch):
     class Pooled(nn.Linear):
         def forward(self, x):
             return (super().forward(x[..., 1:]) * x[..., :1]).sum(1)
@@ -191,6 +191,9 @@ def test_padding_does_not_change_the_curvature():
     assert_close(fits[0].covariance(), fits[1].covariance())
     covariance = gaussian_outputs(net, x, fits[0].covariance())[1]
     same = bnn.from_moments(regression(net), net, covariance=fits[0].covariance(), linearise=True)
+    assert_close(same.predict(x).epistemic, covariance.diagonal(0, 1, 2))
+    # Backward passes of four rows are multiplied out in smaller parts, each with its own tokens.
+    monkeypatch.setattr("pyro_bnn.posterior.gaussian.jacobians.BLOCK_ELEMENTS", 200)
     assert_close(same.predict(x).epistemic, covariance.diagonal(0, 1, 2))
 
 

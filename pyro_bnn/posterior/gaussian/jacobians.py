@@ -86,6 +86,17 @@ class Jacobian:
     def layer_of(self, site: str) -> Layer | None:
         return next((layer for layer in self.factors if site in layer.shapes), None)
 
+    def split(self, size: int) -> Iterator["Jacobian"]:
+        """In parts of at most `size` rows."""
+        for start in range(0, len(self.values), size):
+            rows = slice(start, start + size)
+            factors = {
+                layer: _read_tokens(layer, inputs[rows], gradients[rows])
+                for layer, (inputs, gradients) in self.factors.items()
+            }
+            direct = {name: gradient[rows] for name, gradient in self.direct.items()}
+            yield Jacobian(self.values[rows], factors, direct, [x[rows] for x in self.extras])
+
     def flat(self, site: str) -> Tensor:
         layer = self.layer_of(site)
         if layer is None:
@@ -109,16 +120,16 @@ class RowFunction:
         """Those that the outputs depend on."""
         self._weights = trace.weights
 
-    def row_cost(self, flat: Collection[str]) -> int:
-        """About how many elements a row takes, if the sites `flat` are wanted unfactored."""
-        factored = {site for layer in self.layers for site in layer.shapes}.difference(flat)
+    def rows_at_once(self, flat: Callable[[Layer], bool]) -> int:
+        """How many fit in a block, if the layers that are `flat` will be multiplied out."""
+        factored = {site for layer in self.layers if not flat(layer) for site in layer.shapes}
         passes = self.size if self.size <= MAX_EXACT_OUTPUTS else _PROJECTIONS
         kept = sum(
             node.shape.numel() for node in self.graph if node.is_uncertain and node.reads_data
         )
         kept += sum(each.positions * (each.inputs + passes * each.outputs) for each in self.layers)
         sizes = [self._weights[site].shape.numel() for site in self.sites if site not in factored]
-        return (kept + passes * sum(sizes)) // 2 + 1
+        return max(1, BLOCK_ELEMENTS // ((kept + passes * sum(sizes)) // 2 + 1))
 
     def jacobian(
         self,
@@ -205,10 +216,15 @@ def _factors(layer: Layer, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, T
         inputs, gradients = patches(layer.node, inputs), gradients.movedim(3, -1)
     inputs = inputs.reshape(len(inputs), layer.positions, -1)
     gradients = gradients.reshape(*gradients.shape[:2], layer.positions, layer.outputs)
-    if layer.has_tokens and 0 < (read := gradients.any(-1).any(1).any(0)).sum() < len(read):
-        inputs, gradients = inputs[:, read], gradients[:, :, read]
+    inputs, gradients = _read_tokens(layer, inputs, gradients)
     if len(layer.shapes) > 1:
         inputs = torch.nn.functional.pad(inputs, (0, 1), value=1.0)
+    return inputs, gradients
+
+
+def _read_tokens(layer: Layer, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
+    if layer.has_tokens and 0 < (read := gradients.any(-1).any(1).any(0)).sum() < len(read):
+        return inputs[:, read], gradients[:, :, read]
     return inputs, gradients
 
 
@@ -288,8 +304,7 @@ class RowJacobians:
         axes = description.rows.input_axes
         noisy = [at for at, name in enumerate(data.tensors) if name in self._noisy]
         trace, function = self.function(description, data)
-        cost = function.row_cost([s for x in function.layers if flat(x) for s in x.shapes])
-        size = 1 if trace.guards else max(1, BLOCK_ELEMENTS // cost)
+        size = 1 if trace.guards else function.rows_at_once(flat)
         for rows in torch.arange(description.count_rows(data) if axes else 1).split(size):
             with torch.inference_mode(False):
                 part = data.take(axes, rows)

@@ -33,8 +33,14 @@ def exact_roots(
         blocks = (block for block in weights.blocks if block.shapes.keys() & layer.shapes.keys())
         return layer.positions > 1 or not all(_stays_factored(block, layer) for block in blocks)
 
+    # Backward passes take many more rows at once than can be multiplied out.
+    pieces = (
+        (function, piece)
+        for function, factored in jacobians.over(description, data, lambda _: False)
+        for piece in factored.split(function.rows_at_once(is_flat))
+    )
     parts, start = [], 0
-    for function, jacobian in jacobians.over(description, data, is_flat):
+    for function, jacobian in pieces:
         rows = len(jacobian.values)
         total = jacobian.values.new_zeros(rows, function.size, function.size)
         for block in weights.blocks:
