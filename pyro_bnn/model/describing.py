@@ -72,7 +72,7 @@ def _describe(
         return typical_value(msg["fn"])
 
     with torch.no_grad():
-        with Sites(choose) as run_sites, _Shapes() as shapes:
+        with Sites(choose) as run_sites, Shapes() as shapes:
             data.call(model)
         messages = run_sites.messages
         for msg in messages.values():
@@ -136,7 +136,7 @@ def _site(msg: Message, kind: Kind) -> Site:
     )
 
 
-class _Shapes(TorchFunctionMode):
+class Shapes(TorchFunctionMode):
     """Notes the shape of each tensor that a run makes."""
 
     def __init__(self) -> None:

@@ -18,7 +18,8 @@ from torch.overrides import wrap_torch_function
 
 from ..compile import CompileError
 from ..model.bnn import BNN
-from ..model.description import Description, _Shapes
+from ..model.describing import Shapes
+from ..model.description import Description
 from ..runtime import isolated
 from .vectorise import map_plainly
 
@@ -154,7 +155,7 @@ def _study(model: BNN, weights: dict[str, Tensor], x: Tensor) -> _Known | None:
             return None
         if not isinstance(output, Tensor) or output.shape[:1] != x.shape[:1]:
             return None
-        with _Shapes() as shapes:
+        with Shapes() as shapes:
             model.likelihood(output)
     largest = max(shape.numel() for shape in {output.shape, *shapes.seen})
     return _Known(output[0], -(-largest // len(x)))
