@@ -6,6 +6,8 @@ Names load on first use, because importing Pyro alone takes a second or two.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .version import __version__ as __version__
+
 if TYPE_CHECKING:
     from . import distributions, guides, singular
     from .compile.cache import cache_compilations

@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyro
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+
+from .version import __version__
 
 PathLike = str | os.PathLike[str]
 _PREFIX = "pyro-bnn "
@@ -34,6 +37,7 @@ def write(
     metadata = {
         "format": _PREFIX + kind,
         "version": str(version),
+        "written_by": f"pyro-bnn {__version__}, torch {torch.__version__}, Pyro {pyro.__version__}",
         "content": text,
         "axis_orders": json.dumps(orders),
         "crc32": _checksum(text, plain),

@@ -35,7 +35,7 @@ RESULTS = (
 )
 """Only the library makes these, so their constructors are not shown."""
 INTERNAL = {
-    bnn.BNN: ["copy_network", "draw_weights", "require_accepts", "takes_floats", "using"],
+    bnn.BNN: ["copy_network", "draw_weights", "output", "require_accepts", "takes_floats", "using"],
     bnn.Posterior: [
         "by_chain",
         "dataset",

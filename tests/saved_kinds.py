@@ -44,6 +44,13 @@ def line(x, y=None):
         pyro.sample("y", dist.Normal(x @ w, scale), obs=y)
 
 
+def long_line(x, y=None):
+    """Just too many weights for a dense head of `Implicit`."""
+    w = pyro.sample("w", dist.Normal(0.0, 0.02).expand([2, 2049]).to_event(2))
+    with pyro.plate("data", len(x)):
+        pyro.sample("y", dist.Normal(x @ w.sum(1), 0.5), obs=y)
+
+
 def learning():
     """It has a constrained `pyro.param`, and a module with weights and buffers."""
     net = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
@@ -143,10 +150,17 @@ guides, FLOW = bnn.guides, {"couplings": 4, "width": 2}
 KINDS = {
     "mean_field": Kind(network, scored),
     "per_unit": Kind(network, fitted(guides.PerUnit)),
+    "per_unit_widest": Kind(partial(network, width=64), fitted(guides.PerUnit)),
+    "per_unit_too_wide": Kind(partial(network, width=65), fitted(guides.PerUnit)),
     "full_covariance": Kind(network, fitted(guides.FullCovariance)),
     "tilted": Kind(network, fitted(guides.Tilted)),
     "tilted_normal": Kind(network, fitted(guides.Tilted, tilt=dist.Normal(0.1, 0.2))),
     "implicit": Kind(network, fitted(guides.Implicit, latent=3, width=2)),
+    "implicit_matrix": Kind(lambda: long_line, fitted(guides.Implicit, width=2)),
+    "flow_spline": Kind(plain, fitted(guides.Flow, transform="spline", **FLOW)),
+    "flow_truncated": Kind(
+        plain, fitted(guides.Flow, base="truncated_generalized_gamma", couplings=0)
+    ),
     "flow": Kind(plain, fitted(guides.Flow, base="generalized_gamma", **FLOW)),
     "flow_unanchored": Kind(plain, fitted(guides.Flow, anchored=False, **FLOW)),
     "collapsed": Kind(network, fitted(guides.Collapsed)),
@@ -191,7 +205,7 @@ def answers(posterior):
     found["function"] = posterior.functions(2, seed=2)[1](NEW)
     if posterior.diagnostics.method != "ensemble":
         found |= {f"draws of {n}": v for n, v in posterior.sample(2, seed=3).items()}
-    return {name: value.flatten().tolist() for name, value in found.items()}
+    return {name: value.flatten()[:200].tolist() for name, value in found.items()}
 
 
 def facts(posterior):

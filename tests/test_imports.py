@@ -20,6 +20,7 @@ ORDER = [
     "runtime",
     "capacity",
     "storage",
+    "version",
 ]
 PACKAGE = ROOT / "pyro_bnn"
 SOURCES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")

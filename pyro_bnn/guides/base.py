@@ -109,6 +109,8 @@ class Guide(nn.Module, ABC):
             except BaseException:
                 self.sites = {}
                 raise
+            for parameter in self.parameters():  # Or stock Pyro would train a copy.
+                parameter.data = parameter.data.contiguous()
             sample = description.sample
             self.example = sample.with_tensors([t.detach() for t in sample.tensors.values()])
 

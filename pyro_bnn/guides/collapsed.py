@@ -58,6 +58,8 @@ class Collapsed(Guide):
             self.layer = find_output_layer(description)
         except ValueError as error:
             raise ValueError(f"Collapsed does not apply to this model: {error}") from None
+        self.layer = replace(self.layer, gain=self.layer.gain.contiguous())
+        self.register_buffer("gain", self.layer.gain)  # It was measured at random values.
         self.draw_elements = self.layer.elements(description.rows.count)
         require_memory(
             f"Collapsed on {description.rows.count:,} rows of {self.layer.width:,} features",

@@ -4,6 +4,7 @@ import torch
 from pyro.distributions.transforms import ConditionalSpline
 from torch import Tensor, nn
 
+# Saved files rest on these.
 _BINS = 8
 _SPLINE_BOUND = 5.0
 _MAX_LOG_SCALE = 2.0

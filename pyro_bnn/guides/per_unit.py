@@ -11,6 +11,7 @@ from ..model.description import Description
 from .factorised import Factorised, key
 from .layers import Layer, find_layers
 
+# Saved files rest on these.
 MAX_FAN_IN = 64
 MAX_PAIRS = 2**21
 """Of one layer."""

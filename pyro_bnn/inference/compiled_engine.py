@@ -80,6 +80,8 @@ class CompiledEngine:
         self.steps = steps if state is None and alone and not training.warm else None
         self.training, self.only_if_faster, self.alone = training, only_if_faster, alone
         self.device = next(iter(values.values())).device
+        if any(value.device != self.device for value in values.values()):
+            raise CompileError("its parameters lie on several devices")
         self.programs: dict[str, Compiled] = {}
         self.kinds: list[str] = [] if state is None else state["kinds"]
         with on_device(self.device):

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..model.data import Data
-from ..model.sites import ScaleSites
 from ..runtime import derive_seed, seeded
 from .training import Training
 from .updates import make_update
@@ -54,10 +53,6 @@ class EagerEngine:
             return torch.stack(draws).mean(0)
         with seeded(seed), torch.no_grad():
             _, fit, kl = training.terms(batch)
-        description = training.batches.dataset.description
         if isinstance(training.loss, pyro.infer.TraceEnum_ELBO):  # Our terms sum no site out.
             fit, kl = fit * torch.nan, kl * torch.nan
-        model = ScaleSites(description.scored_axes, training.batches.scale)(description.model)
-        function = getattr(training.loss, "differentiable_loss", training.loss)
-        loss = batch.call(lambda *args, **kwargs: function(model, training.guide, *args, **kwargs))
-        return torch.stack([loss.to(fit), fit, kl])
+        return torch.stack([training.given_loss(batch).to(fit), fit, kl])

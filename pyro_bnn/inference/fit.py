@@ -86,6 +86,7 @@ class Fit:
         self.scores: dict[int, float] = {}
         self.current = self.good = self.best = self._snapshot(training.parameters.values)
         self._engine_state: Any = None
+        self._signature: Tensor | None = None
         self._whole = True
         """False while the engine, the batches and the history may stand at different steps."""
 
@@ -169,7 +170,8 @@ class Fit:
         taken = len(terms) if finite.all() else int(finite.argmin())
         self.terms.append(terms[:taken])
         self.step += taken
-        sums = torch.stack([value.sum() for value in values.values()])
+        device = next(iter(values.values())).device  # A scalar site may lie on the CPU.
+        sums = torch.stack([value.sum().to(device) for value in values.values()])
         if taken < len(terms) or not sums.isfinite().all():
             self.review = self.reviewed = self.step
             raise self._failure()
@@ -179,6 +181,9 @@ class Fit:
         """Validate, call back, and plan the next steps. If it is interrupted, it can be redone."""
         self.terms = [np.concatenate(self.terms)]
         losses, score, stop = self.terms[0][:, 0], self._validate(), False
+        watched = callback is not None and self._engine_name() == "compiled"
+        if watched and self._signature is None:
+            self._signature = self.training.signature(self.training.parameters)
         if callback is not None:
             loss = float(losses[self.reviewed :].mean())
             stop = callback(Progress(self.step, loss, score, self._posterior(self.current)))
@@ -191,6 +196,8 @@ class Fit:
                 self.schedule.review(losses, shortest=shortest, overfitting=overfitting)
                 self.review = self.schedule.next_review(self.step)
             self.reviewed = self.step
+            if watched and not self.over and self._has_changed():
+                self._go_eager(CompileError("the callback changed the model or the guide"))
 
     def result(self, problem: str | None = None) -> Posterior:
         return self._posterior(self.best if self.validation else self.current, problem)
@@ -268,6 +275,12 @@ class Fit:
         work = int(rows * training.particles * dataset.description.size + 50 * size)
         patience = training.guide.patience if isinstance(training.guide, Guide) else 0
         return max(shortest_search(work), patience)
+
+    def _has_changed(self) -> bool:
+        """Whether torch now computes another loss than the one that was compiled."""
+        assert self._signature is not None
+        now = self.training.signature(self.training.parameters)
+        return not torch.allclose(now, self._signature, rtol=1e-5, atol=0, equal_nan=True)
 
     def _go_eager(self, error: CompileError) -> None:
         if self.wanted_engine == "compiled":

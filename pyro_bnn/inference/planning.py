@@ -2,8 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,12 +19,12 @@ from ..model.sites import Message
 from ..model.snapshot import snapshot
 from ..objectives.elbo import run_guide
 from ..posterior.base import Posterior
-from ..posterior.variational import GuidePosterior
 from ..runtime import derive_seed, require_count, require_positive, resolve_seed
 from .batches import make_batches
 from .fit import Fit
-from .schedule import NEAR, Schedule, default_lr
+from .schedule import Schedule, default_lr
 from .training import Training, is_optax
+from .warm import near_loss, warmed
 
 
 def plan_fit(
@@ -111,7 +109,7 @@ def _schedule(
     schedule = Schedule(steps, 0.05 + 1e-3 * rows, tempering * is_cold, coldest=1 / (rows + 1))
     schedule.haste = haste
     if steps is None and training.optimizer is None and init is not None:
-        schedule.near = _near_loss(init, training.parameters, rows)
+        schedule.near = near_loss(init, training.parameters, rows)
     return schedule
 
 
@@ -169,53 +167,6 @@ def _set_up(
             drawn.update(run_guide(guide, dataset.data if reads_rows else description.sample))
 
     parameters = parameters.extended(first_run, seed)
-    return (parameters if init is None else _warm(guide, parameters, init, seed)), drawn
-
-
-def _warm(guide: Any, parameters: Parameters, init: Posterior, seed: int) -> Parameters:
-    if not isinstance(init, Posterior):
-        raise TypeError(f"init must be a Posterior, not {type(init).__name__}")
-    earlier = init.parameters.values if isinstance(init, GuidePosterior) else {}
-    shared = {name: earlier[name] for name in parameters.values if name in earlier}
-    for name, value in shared.items():
-        if value.shape != parameters.values[name].shape:
-            raise ValueError(
-                f"init has the parameter {name!r} in shape {tuple(value.shape)}, but this fit "
-                f"needs {tuple(parameters.values[name].shape)}"
-            )
-    if len(shared) < len(parameters.values):
-        if not isinstance(guide, Guide):
-            missing = next(name for name in parameters.values if name not in shared)
-            raise ValueError(f"init is the fit of another guide: it has no parameter {missing!r}")
-        # One draw, since the mean over a network's symmetric modes is no network at all.
-        draw = {name: value[0] for name, value in init.sample(1, seed=seed).items()}
-        with parameters.active():
-            guide.start_at(draw)
-    elif isinstance(guide, Guide):
-        _take_structure(guide, parameters, init)
-    values = {name: value.to(parameters.values[name], copy=True) for name, value in shared.items()}
-    return replace(parameters, values=parameters.values | values)
-
-
-def _take_structure(guide: Guide, parameters: Parameters, init: Posterior) -> None:
-    """Parameters mean nothing without the positions drawn at set-up, such as a flow's halves."""
-    own = {name: buffer for name, buffer in guide.named_buffers() if not buffer.is_floating_point()}
-    earlier = init.guide if own else None
-    if isinstance(earlier, Guide):
-        for name, buffer in earlier.named_buffers():
-            if name in own and own[name].shape == buffer.shape:
-                own[name].copy_(buffer)
-                with parameters.active():  # Its stand-in too.
-                    own[name].copy_(buffer)
-
-
-def _near_loss(init: Posterior, parameters: Parameters, rows: int) -> float | None:
-    """The highest loss that is near the optimum, if `init` is a converged fit of this guide."""
-    same_guide = parameters.values.keys() <= init.parameters.values.keys()
-    history = init.history if same_guide and init.diagnostics.converged else None
-    if history is None or not len(history):
-        return None
-    last, before = history[-50:].mean(), rows
-    with suppress(ValueError):  # A loaded posterior may lack its rows.
-        before = init.dataset.description.rows.count
-    return float(last["kl"] + last["fit"] * rows / before) + NEAR * rows
+    if init is not None:
+        parameters = warmed(guide, parameters, description, init, seed)
+    return parameters, drawn

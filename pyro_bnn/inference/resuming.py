@@ -31,6 +31,8 @@ def identify_fit(fit: Fit, options: Mapping[str, Any]) -> dict[str, Any]:
         found["DataLoader"] = [loader.batch_size, loader.drop_last, type(loader.sampler).__name__]
     found["guide"] = _guide(training, steady="digests" in found["data"])
     found["loss"] = None if training.loss is None else _settings(training.loss)
+    if "digests" in found["data"]:  # A function, or a guide's own term, shows only in its value.
+        found["objective"] = measured(training.signature(at_fixed_point(parameters)))
     found["optimizer"] = None if training.optimizer is None else _optimizer(training)
     found["validation"] = None
     if fit.validation is not None:

@@ -25,6 +25,7 @@ from ..posterior.vectorise import Tensors, map_draws
 from ..runtime import derive_seed
 from .planning import plan_fit
 from .together import run_together
+from .warm import point_of
 
 Init = Posterior | Mapping[str, Any] | str | None
 
@@ -77,8 +78,7 @@ class Space:
         """A point of finite density."""
         description = self.dataset.description
         if isinstance(init, Posterior):
-            drawn = description.conform(init.sample(1, seed=seed))
-            given = {name: value[0] for name, value in drawn.items()}
+            given = point_of(init, description, seed)
         else:
             description.require_sites(init or ())
             given = {

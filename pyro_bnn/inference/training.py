@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from ..guides import Guide
 from ..model.data import Data
 from ..model.parameters import Parameters
+from ..model.sites import ScaleSites
 from ..objectives.elbo import elbo_terms
 from .batches import Batches
 from .padding import blind_to_padding
@@ -41,6 +44,22 @@ class Training:
         terms = elbo_terms(description.model, guide, batch, axes, training=True, weights=weights)
         fit = terms.rows * scale + terms.other
         return fit + terms.kl, fit, terms.kl
+
+    def given_loss(self, batch: Data) -> Tensor:
+        """The user's `loss`, on all rows."""
+        description = self.batches.dataset.description
+        model = ScaleSites(description.scored_axes, self.batches.scale)(description.model)
+        function = getattr(self.loss, "differentiable_loss", self.loss)
+        return batch.call(lambda *args, **kwargs: function(model, self.guide, *args, **kwargs))
+
+    def signature(self, parameters: Parameters) -> Tensor:
+        """The loss, or its terms, on a few rows and fixed noise. It changes if the program does."""
+        dataset, guide = self.batches.dataset, self.guide
+        reads_rows = isinstance(guide, Guide) and guide.needs_all_rows
+        rows = dataset.data if reads_rows else dataset.description.sample
+        with parameters.with_spare_buffers().running(0), torch.enable_grad():
+            terms = self.terms(rows) if self.loss is None else [self.given_loss(rows)]
+            return torch.stack(list(terms)).detach()
 
 
 class Engine(Protocol):

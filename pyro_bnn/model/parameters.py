@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyro
+import torch
 from torch import Tensor, nn
 from torch.distributions import transform_to
+from torch.distributions.constraints import real
 
 from ..runtime import PYRO_LOCK, isolated
 
@@ -67,7 +69,7 @@ class Parameters:
                 state = store.get_state()
                 distinct = {id(t): name for name, t in reversed(state["params"].items())}
                 values = {
-                    name: tensor.detach().clone()
+                    name: tensor.detach().clone(memory_format=torch.contiguous_format)
                     for name, tensor in state["params"].items()
                     if tensor.requires_grad and distinct[id(tensor)] == name
                 }
@@ -171,3 +173,7 @@ class _Borrow(pyro.poutine.messenger.Messenger):
             tensor = self.users["params"][name].detach().clone().requires_grad_()
             constraint = self.users["constraints"][name]
             store.set_state({"params": {name: tensor}, "constraints": {name: constraint}})
+        # The store would train a contiguous copy, while the module reads its own tensor.
+        strided = isinstance(start, nn.Parameter) and not start.is_contiguous()
+        if strided and name not in store and msg["kwargs"].get("constraint", real) is real:
+            store.set_state({"params": {name: start}, "constraints": {name: real}})

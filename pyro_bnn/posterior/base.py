@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..model.dataset import Dataset
 from ..model.parameters import Parameters
-from ..model.sites import Message, by_row, element_log_prob
+from ..model.sites import Message, row_log_prob
 from ..runtime import require_count, resolve_seed
 from ..storage import PathLike
 from .diagnostics import Diagnostics
@@ -69,8 +69,7 @@ class Posterior(Predicting):
             raise ValueError("no observed site of the model has rows to score")
 
         def read(sites: dict[str, Message]) -> Tensors:
-            rows = [by_row(element_log_prob(sites[name]), axis) for name, axis in axes.items()]
-            return {"rows": torch.stack(rows).sum(0)}
+            return {"rows": row_log_prob(sites, axes)}
 
         evaluation = self.evaluation(draws=draws, seed=resolve_seed(seed))
         return self.by_chain(evaluation.collect(read, {"rows": 0})["rows"])

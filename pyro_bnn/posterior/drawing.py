@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..model.bnn import BNN
-from ..model.data import bind, column_names
+from ..model.data import Data, bind, column_names, first_value
 from ..model.dataset import Dataset, Hidden, load_dataset
 from ..model.description import BLOCK_ELEMENTS, Description
 from ..model.faults import require_reads_targets
@@ -95,6 +96,8 @@ class Drawing(ABC):
         def function(index: int, x: Any) -> Tensor:
             values = {name: value[index] for name, value in draws.items()}
             data = bind(self._model, self._checked(x), None, hidden=self._hidden.targets)
+            if self._outline is None:  # No run has shown the type that the model takes them in.
+                values = _like_first(values, self._model, data)
             runner = self._runner
             one = (
                 runner(self._model, self._parameters, data) if runner else partial(run, self._model)
@@ -268,3 +271,13 @@ class Drawing(ABC):
 
     def _check_rows(self, dataset: Dataset) -> None:  # noqa: B027
         """Refuse a model that the posterior turns out not to fit."""
+
+
+def _like_first(values: Tensors, model: Callable[..., Any], data: Data) -> Tensors:
+    """In the type and on the device of the first number that the model draws."""
+    with suppress(KeyError):  # It first asks for a `pyro.param` that only the posterior has.
+        if (like := first_value(model, data)) is not None:
+            return {
+                n: v.to(like if v.is_floating_point() else like.device) for n, v in values.items()
+            }
+    return values

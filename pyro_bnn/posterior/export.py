@@ -65,7 +65,8 @@ def _dataset(
     found: Tensors, dims: dict[str, list[str]], leading: list[str], attrs: Mapping[str, Any]
 ) -> xr.Dataset:
     """As ArviZ's `dict_to_dataset`, which takes long to align each variable with all others."""
-    variables, coords = {}, {}
+    variables: dict[str, Any] = {}
+    coords: dict[str, Any] = {}
     for name, value in found.items():
         named = [*leading, *dims.get(name, [])]
         axes, own = generate_dims_coords(value.shape, _safe(name), named, check_conventions=False)
@@ -120,11 +121,10 @@ def _replicate(msg: Message) -> Tensor:
 
 def _observed(posterior: "Posterior") -> Tensors:
     description = posterior.dataset.description
-    latents = {name: site.typical for name, site in description.latents.items()}
     blocks = []
     for block in posterior.dataset.blocks(whole=description.obstacle is not None):
         with posterior._parameters.running(0), torch.no_grad():
-            sites = run(description.model, block, latents)
+            sites = run(description.model, block, description.typical)
         blocks.append({name: sites[name]["value"] for name in description.of_kind("observed")})
     return concatenate(blocks, description.rows.site_axes)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 MAX_DENSE = 2**18
-"""The entries of a dense head, beyond which a matrix layer takes its place."""
+"""Beyond these entries, a matrix layer takes a dense head's place. Saved files rest on it."""
 
 
 class Head(nn.Module, ABC):
@@ -16,6 +16,8 @@ class Head(nn.Module, ABC):
 
     Parameters start at the size `unit`, which sets how soon steps of Adam can turn them.
     """
+
+    gain: Tensor
 
     @abstractmethod
     def forward(self, features: Tensor, scale: Tensor) -> Tensor:
@@ -35,7 +37,7 @@ class DenseHead(Head):
 
     def __init__(self, mixing: Tensor, spread: Tensor, unit: float) -> None:
         super().__init__()
-        self.gain = mixing.shape[1] ** -0.5 / unit
+        self.register_buffer("gain", torch.tensor(mixing.shape[1] ** -0.5 / unit))
         self.mixing = nn.Parameter(mixing / self.gain)
         self.log_spread = nn.Parameter(spread.log().reshape(-1, 1))
 
@@ -65,7 +67,7 @@ class MatrixHead(Head):
         self.left = nn.Parameter(unit * torch.randn(rows, self.core_shape[0]))
         self.right = nn.Parameter(unit * torch.randn(self.core_shape[1], size // rows))
         self.core = nn.Parameter(unit * torch.randn(math.prod(self.core_shape), features))
-        self.gain = self.core.numel() ** -0.5 / unit**3
+        self.register_buffer("gain", torch.tensor(self.core.numel() ** -0.5 / unit**3))
 
     def forward(self, features: Tensor, scale: Tensor) -> Tensor:
         core = (self.gain * features @ self.core.T).unflatten(-1, self.core_shape)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 # A step of a bias moves mass between modes. That gradient is very noisy, and a mode that loses its
-# mass never gets it back, so the biases move slowly.
+# mass never gets it back, so the biases move slowly. Saved files rest on this number.
 _BIAS_GAIN = 0.05
 # The first block's units start centred, to part modes evenly; the second's start apart, to bend.
 _BIAS_SPREADS = (0.025, 1.0)

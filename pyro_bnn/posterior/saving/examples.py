@@ -19,12 +19,12 @@ class NotPlain(TypeError):
     """An argument of the model is an object that JSON and tensors cannot hold."""
 
 
-def made_up(dataset: Dataset) -> Iterator[Data]:
-    """Arguments with the shapes, types and ranges of the real ones: a few rows, and then all."""
+def made_up(dataset: Dataset, few: int | None = None) -> Iterator[Data]:
+    """Arguments with the shapes, types and ranges of the real ones: `few` rows, and then all."""
     description, data = dataset.description, dataset.data
     axes, count = description.rows.input_axes, description.count_rows(data)
-    few = description.obstacle is None and count > _ROWS
-    for rows in [_ROWS, count] if few else [count]:
+    few = few or _ROWS
+    for rows in [few, count] if description.obstacle is None and count > few else [count]:
         generator = torch.Generator().manual_seed(0)
         yield data.with_tensors(
             [_like(t, axes.get(name), rows, generator) for name, t in data.tensors.items()]
@@ -74,6 +74,8 @@ def decode(record: dict[str, Any]) -> Data:
 def _encode(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, Tensor) and value.layout != torch.strided:
+        raise NotPlain("a sparse tensor")
     if value is None or isinstance(value, Tensor | bool | int | float | str):
         return value
     if isinstance(value, dict):

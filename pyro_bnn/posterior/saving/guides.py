@@ -105,7 +105,7 @@ def _is_stock(guide: Any) -> bool:
 
 
 def _options(guide: Guide) -> dict[str, Any]:
-    """Defaults too, which a later release may change. An inner guide stands for what made it."""
+    """Defaults too, as settled, which a release may change. An inner guide stands for its maker."""
     options: dict[str, Any] = {}
     for family in type(guide).__mro__:
         if "__init__" in vars(family):
@@ -116,7 +116,9 @@ def _options(guide: Guide) -> dict[str, Any]:
     options |= guide.options
     for name, value in options.items():
         made = getattr(guide, name, value)
-        if (value is None or callable(value)) and (made is None or isinstance(made, nn.Module)):
+        is_inner = made is None or isinstance(made, nn.Module)
+        is_settled = value is None and isinstance(made, bool | int | str)
+        if is_settled or (is_inner and (value is None or callable(value))):
             options[name] = made
     return {name: value for name, value in options.items() if name not in guide.starting_options}
 

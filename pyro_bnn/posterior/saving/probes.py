@@ -22,6 +22,7 @@ Probe = dict[str, Any]
 _PATTERN = 1021
 """A larger site repeats this many values. A prime, so that a matrix's rows differ."""
 _PICKS = 32
+"""Part of the saved format."""
 HINT = "To load it regardless, pass check=False"
 
 

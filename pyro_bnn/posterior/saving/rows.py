@@ -10,6 +10,7 @@ from ...model.dataset import Dataset
 _LOADER_ROWS = 2000
 """A loader may be far too slow to pass over, so only so many of its rows are read."""
 _FREQUENCIES = (0.0, 1.0, 2.0, 2.718281828)
+"""Part of the saved format."""
 _TOLERANCE = 1e-5
 
 
@@ -22,9 +23,11 @@ def summarise(dataset: Dataset, read: int | None = None) -> dict[str, Any]:
     sizes: dict[str, int] = {}
     for block in dataset.blocks():
         for name, tensor in block.tensors.items():
-            if name in axes:
+            if tensor.layout != torch.strided:
+                tensor = tensor.to_sparse_coo().coalesce().values()
+            elif name in axes:
                 tensor = tensor.movedim(axes[name], 0)[: read - done]
-            elif done:
+            if done and name not in axes:
                 continue
             flat, start = tensor.flatten().cpu().double().nan_to_num(0, 0, 0), sizes.get(name, 0)
             places = torch.arange(start, start + len(flat), dtype=flat.dtype, device="cpu")

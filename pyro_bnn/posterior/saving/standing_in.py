@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
+from pyro.infer.autoguide import AutoGaussian
 from torch import Tensor
 from torch.distributions import biject_to
 
@@ -62,7 +63,9 @@ def choose_example(posterior: Posterior, draw: Mapping[str, Tensor]) -> Example 
     is_prior = isinstance(posterior, PriorPosterior)
     is_needed = guide is not None or has_supports or is_prior or posterior._parameters.buffers
     reason = "the model does not run on made-up ones, or has other sites there"
-    for candidate in examples.made_up(real):
+    # This guide has parameters for each row that it was set up on, though no draw reads them.
+    few = real.description.count_rows(real.description.sample)
+    for candidate in examples.made_up(real, few if isinstance(guide, AutoGaussian) else None):
         with suppress(Exception):  # Made-up rows may break a user's model in any way.
             data = examples.decode(examples.encode(candidate))
             found = _describe(posterior, data).description

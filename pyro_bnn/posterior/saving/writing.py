@@ -106,8 +106,9 @@ def _own_fields(posterior: Posterior, example: Data | None) -> Record:
 def _guide(posterior: GuidePosterior, example: Data | None) -> Record:
     guide, probe = posterior._guide, None
     recipe = recipe_of(guide)
-    is_users = recipe is None and not (is_ours(guide) or isinstance(guide, GuideMessenger))
-    if is_users and (example is not None or posterior._outline is None):
+    # What a guide of Pyro's or the user's makes of its tensors may change without our knowing.
+    is_foreign = not (is_ours(guide) or isinstance(guide, GuideMessenger))
+    if is_foreign and (example is not None or posterior._outline is None):
         probe = make_probe(guide, example or posterior._guide_data, posterior._parameters, {})
     name = getattr(guide, "__name__", type(guide).__name__)
     fields: Record = {"name": name, "recipe": recipe, "probe": probe}
