@@ -6,7 +6,6 @@ decide which, so a seeded call always gives the same result.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -36,6 +35,7 @@ _CHECKED_ROWS, _TOLERANCE = 5, 1e-4
 class _Known:
     """What one run has shown of a network, for rows of one shape."""
 
+    row: torch.Size
     output: Tensor
     """For one row."""
     row_cost: int
@@ -54,7 +54,8 @@ class NetworkModel:
         self._model, self._likelihood, self._known = model, model.likelihood, known
         self._activations = description.row_cost
         work = description.size // 50 + description.row_cost * (len(model.weight_names) + 1) // 2
-        self._compiles = work * description.rows.count * draws >= _COMPILED_WORK
+        is_long = work * description.rows.count * draws >= _COMPILED_WORK
+        self._compiles = is_long and model.dtype in (torch.float32, torch.float64)
         fitting = 2 * _CACHED_ELEMENTS // self._activations
         self._tile = 1024 if fitting >= 8192 else 2 ** min(8, max(3, fitting.bit_length() - 1))
         self._group = min(16, max(1, _CALL_WORK // (work * self._tile)))
@@ -69,10 +70,15 @@ class NetworkModel:
         x = description.sample.arguments["x"]
         if not isinstance(x, Tensor) or description.rows.input_axes.get("x") != 0:
             return None
+        if torch.is_autocast_enabled("cpu"):
+            return None
         known, key = _KNOWN.setdefault(model, {}), (x.shape[1:], x.dtype)
         if key not in known:
-            weights = {name: description.sites[name].typical for name in model.weight_names}
-            known[key] = _study(model, weights, x[[0] * _CHECKED_ROWS])
+            weights = {name: description.typical[name] for name in model.weight_names}
+            try:
+                known[key] = _study(model, weights, x[[0] * _CHECKED_ROWS])
+            except Exception:  # As from a likelihood that cannot be drawn from.
+                known[key] = None
         found = known[key]
         return None if found is None else cls(model, description, found, draws)
 
@@ -86,9 +92,10 @@ class NetworkModel:
 
     def many(self, weights: Sequence[Tensor], x: Tensor) -> Tensor:
         """The outputs for draws of each weight, draws first."""
-        like = self._known.output
+        usual = x.shape[1:] == self._known.row  # A loader may pad each batch to its own length.
+        like = self._known.output if usual else self.once(*(each[0] for each in weights), x)[0]
         out = like.new_empty(len(weights[0]), len(x), *like.shape)
-        if self._compiles and 2 * len(x) >= self._tile and self._by_xla(weights, x, out):
+        if usual and self._compiles and 2 * len(x) >= self._tile and self._by_xla(weights, x, out):
             return out
         size = _CACHED_ELEMENTS // (len(x) * self._activations)
         map_plainly(lambda *draw: self.once(*draw, x), weights, out, size)
@@ -100,10 +107,11 @@ class NetworkModel:
 
         last, programs = [weight[-1] for weight in weights], self._known.programs
         if self._tile not in programs:
-            programs[self._tile] = None
             tile = x[torch.arange(self._tile) % len(x)]
-            with suppress(CompileError):
+            try:
                 programs[self._tile] = Tiled(self.once, last, tile, self._group)
+            except RuntimeError:  # `CompileError` among them.
+                programs[self._tile] = None
         if programs[self._tile] is None:
             return False
         try:
@@ -146,7 +154,7 @@ def _study(model: BNN, weights: dict[str, Tensor], x: Tensor) -> _Known | None:
     """None for a network that draws, speaks to Pyro, or has frozen layers for `vmap` to share."""
     if len([*model.copy_network().parameters()]) > len(weights):
         return None
-    with isolated(0), torch.no_grad():
+    with isolated(0), pyro.get_param_store().scope(), torch.no_grad():
         state = torch.get_rng_state()
         with pyro.poutine.trace() as seen:
             output = model.output(weights, x)
@@ -157,4 +165,4 @@ def _study(model: BNN, weights: dict[str, Tensor], x: Tensor) -> _Known | None:
         with Shapes() as shapes:
             model.likelihood(output)
     largest = max(shape.numel() for shape in {output.shape, *shapes.seen})
-    return _Known(output[0], -(-largest // len(x)))
+    return _Known(x.shape[1:], output[0], -(-largest // len(x)))

@@ -43,10 +43,9 @@ def map_plainly(
     kernels, done = QuickerKernels(), 0
     with suppress(Exception):  # As above.
         while size >= 4 and done < len(out):
+            part = slice(done, done + size)
             with kernels if kernels.used or not done else nullcontext():
-                out[done : done + size] = torch.vmap(function)(
-                    *(v[done : done + size] for v in draws)
-                )
+                out[part] = torch.vmap(function)(*(v[part] for v in draws))
             done += size
     for i in range(done, len(out)):
         with kernels if kernels.used or not i else nullcontext():

@@ -7,6 +7,7 @@ from cases import mlp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.data import DataLoader
 
 import pyro_bnn as bnn
 from pyro_bnn.compile.tiled import Tiled
@@ -124,6 +125,27 @@ def test_networks_that_are_no_plain_function_of_a_row(call, compiled):
     x = torch.randn(300, 2)
     assert_predicts_draw_by_draw(fitted(Around(call), x), x)
     assert not any(compiled)
+    assert not pyro.get_param_store().keys()
+
+
+def test_batches_of_different_lengths(compiled):
+    def padded(rows):
+        return torch.stack(rows)[:, : 3 if len(rows) == 200 else 2]
+
+    x = torch.randn(350, 3, 2)
+    fit = fitted(Around(lambda x, f: f(x).mean(1)), x)
+    found = fit.predict(DataLoader(list(x), 200, collate_fn=padded), draws=9, seed=0).mean
+    parts = [fit.predict(part, draws=9, seed=0).mean for part in (x[:200], x[200:, :2])]
+    torch.testing.assert_close(found, torch.cat(parts))
+
+
+def test_inference_mode_changes_nothing(compiled):
+    x = torch.randn(300, 2)
+    fit = fitted(mlp(2, 5, 1), x)
+    with torch.inference_mode():
+        found = fit.predict(x, draws=9, seed=0).mean
+    assert torch.equal(found, fit.predict(x, draws=9, seed=0).mean)
+    assert set(compiled) == {True}
 
 
 def test_noise_inside_a_network_differs_between_draws(compiled):
