@@ -12,8 +12,11 @@ from .sheet import Sheet, quoted
 LARGEST = 1e100
 """The squares of a column must not overflow."""
 
-_CURRENCY = "[$€£¥₹₩₽]"
-_UNIT = rf"%|{_CURRENCY}|°?[^\W\d_]{{0,6}}[23]?(?:/[^\W\d_]{{1,6}}[23]?)?"
+# Any three capitals would also take in codes such as SKU 12.
+_CODES = "USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|NZD|BRL|MXN|SEK|NOK|DKK|PLN|CZK|ZAR"
+_CURRENCY = rf"[A-Z]{{0,2}}\$|[£¥฿\u20a0-\u20bf]|{_CODES}|(?:kr|Rs)\.?"
+_WORD = r"[^\W\d_]{1,6}\.?"
+_UNIT = rf"%|{_CURRENCY}|°?(?:(?:sq\.? )?{_WORD})?[23]?(?:/{_WORD}[23]?)?"
 _NUMERAL = re.compile(
     rf"(?P<sign>[-+]?)(?:(?P<before>{_CURRENCY}) ?(?P<inner>-?))?"
     r"(?P<digits>[.,]?\d(?:[\d.,' ]{0,400}\d)?\.?)(?P<exponent>[eE][-+]?\d+)?"

@@ -14,8 +14,11 @@ Kind = Literal["number", "date", "category"]
 MISSING = "(missing)"
 """The category of missing cells."""
 
-_ISO_DATE = r"\d{4}[-/]\d\d[-/]\d\d([ T].*)?"
-_ANY_DATE = r"(\d{1,4}[-./]\d\d?[-./]\d{1,4}|\d\d?[- ]\w{3,9}[- ]\d{2,4}|\w{3,9} \d\d?, \d{4})\b.*"
+_YEAR_FIRST = r"\d{4}[-./]\d\d?[-./]\d\d?([ T].*)?"
+_DAY_FIRST = r"^(\d\d?)\.(\d\d?)\.(\d{4})\b"
+_ANY_DATE = (
+    r"(\d{1,4}[-./]\d\d?[-./]\d{1,4}|\d\d?[- ]\w{3,9}[- ]\d{2,4}|\w{3,9} \d\d?, \d{4})(\b|T\d).*"
+)
 _WHOLE = re.compile(r"0*(\d+)(?:\.0+)?")
 
 
@@ -97,9 +100,10 @@ def category_key(text: str) -> str:
 
 
 def _days(sheet: Sheet, name: str, remedy: str) -> pd.Series:
-    """The year must come first, since 01/02/2024 is two different days."""
-    cells = sheet.present(name)
-    ordered = cells.where(cells.str.fullmatch(_ISO_DATE).astype(bool))
+    """01/02/2024 is two different days, so it is refused. With dots, the day comes first."""
+    cells = sheet.present(name).str.removesuffix(" UTC")
+    cells = cells.str.replace(_DAY_FIRST, r"\3-\2-\1", regex=True)
+    ordered = cells.where(cells.str.fullmatch(_YEAR_FIRST).astype(bool))
     dates = pd.to_datetime(ordered, format="ISO8601", utc=True, errors="coerce")
     sheet.refuse(name, dates.isna(), f"is not a date of the form 2024-01-31; {remedy}")
     return (dates - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)

@@ -26,7 +26,7 @@ UNNAMED = "Unnamed: "
 # The comma loses a tie, since beside another separator it marks decimals.
 _SEPARATORS = ";\t|, "
 _FIRST_ROWS = 200
-_INVISIBLE = re.compile("[\0\u200b\u200e\u200f\ufeff]")
+_INVISIBLE = re.compile("[\0\x1a\u200b\u200e\u200f\ufeff]")
 _TOTAL = re.compile(r"((grand )?totals?|sum|average|mean):?", re.IGNORECASE)
 _MISSING = re.compile(
     r"|na|n/a|n\.a\.|nan|null|\?|#(n/a|div/0!|value!|ref!|num!|name\?|null!)", re.IGNORECASE
@@ -99,6 +99,8 @@ class _Row(NamedTuple):
     cells: list[str]
     """Without the empty ones at its end."""
     last_line: int
+    width: int
+    """With them."""
 
 
 def read_sheet(path: Path, expected: Collection[str]) -> Sheet:
@@ -110,8 +112,8 @@ def read_sheet(path: Path, expected: Collection[str]) -> Sheet:
     names = [name or f"{UNNAMED}{place}" for place, name in enumerate(header.cells)]
     if (repeated := pd.Index(names).duplicated()).any():
         raise TableError(f"line {header.line} names two columns {names[repeated.argmax()]!r}")
-    most, above, rows, joined = min(MAX_ROWS, MAX_CELLS // len(names)), [], {}, []
-    for line, row, last_line in _rows(text, separator):
+    most, above, rows, joined, short = min(MAX_ROWS, MAX_CELLS // len(names)), [], {}, [], []
+    for line, row, last_line, width in _rows(text, separator):
         if line < header.line:
             above.append(line)
         elif len(row) > len(names):
@@ -122,6 +124,7 @@ def read_sheet(path: Path, expected: Collection[str]) -> Sheet:
         elif line > header.line:
             rows[line] = row + [""] * (len(names) - len(row))
             joined += [line] * (last_line > line)
+            short += [line] * (width < len(names))
         if len(rows) > most:
             raise TableError(f"{path} has over {most:,} rows, the limit for {len(names)} columns")
     if not rows:
@@ -131,7 +134,13 @@ def read_sheet(path: Path, expected: Collection[str]) -> Sheet:
     if joined:
         notes.append(f"a cell in quotes runs on past the end of {on_lines(joined)}")
     cells = pd.DataFrame(list(rows.values()), list(rows), names, dtype=object)
-    return Sheet(_without_total(cells, notes), separator, notes)
+    cells = _without_total(cells, notes)
+    if len(lines := cells.index.intersection(short)):
+        lack = f"there are fewer cells on {on_lines(lines)} than in the header"
+        if separator == " ":  # Spaces cannot show which cell is empty.
+            raise TableError(f"{lack}; write NA for each missing one")
+        notes.append(f"{lack}; the last ones are taken to be missing")
+    return Sheet(cells, separator, notes)
 
 
 def _read_text(path: Path) -> str:
@@ -159,7 +168,7 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                yield _Row(line, cells, reader.line_num)
+                yield _Row(line, cells, reader.line_num, len(row))
             line = reader.line_num + 1
     except csv.Error as error:
         raise TableError(f"line {line} cannot be read ({error}); check its quotes") from None

@@ -116,7 +116,26 @@ def test_a_formatted_number_comes_back_under_its_own_mark(value, places, marks, 
             1200,
         ),
         (with_column("n", "-${}.50".format), {}, -0.5),
-        (with_column("n", lambda i: f"1970-02-{10 + i} 12:00"), {}, 40.5),
+        *(
+            (with_column("n", f"{before}{{}}.5{after}".format), {}, 0.5)
+            for before, after in [
+                ("R$ ", ""),
+                ("CHF ", ""),
+                ("₺", ""),
+                ("", " kr."),
+                ("", " sq ft"),
+            ]
+        ),
+        *(
+            (with_column("n", lambda i, form=form: form.format(10 + i)), {}, 40.5)
+            for form in [
+                "1970-02-{} 12:00",
+                "1970-02-{}T13:00:00+01:00",
+                "1970-02-{} 12:00:00 UTC",
+                "1970/2/{} 12:00",
+                "{}.02.1970 12:00",
+            ]
+        ),
     ],
 )
 def test_marks_follow_from_the_file_or_the_option(read, text, options, first):
@@ -170,6 +189,9 @@ def test_missing_cells_are_skipped_or_filled_only_when_asked(read):
         (CLEAN.replace("3.5", "1e200"), {}, "line 5, column 'size'.*beyond the limit"),
         (CLEAN.replace("3.5", '"3,5"'), {}, "line 5, column 'size'.*with a decimal point"),
         (CLEAN.replace("3.5", "3,5"), {}, "line 5 has 4 cells, but the header on line 1 names 3"),
+        (CLEAN.replace(",", " ").replace("3.5", ""), {"missing": "fill"}, "fewer cells on line 5"),
+        (with_column("day", "02.{}.2024".format), {}, "line 2, column 'day': '02.0.2024' is not a"),
+        (CLEAN.encode("utf-16"), {}, "line 1 .* not UTF-8"),
         (CLEAN.replace("3.5", '"3.5'), {}, "line 5 cannot be read.*quotes"),
         (CLEAN + "72,all,-69\n", {}, "line 14, column 'Price'.*row of totals"),
         (with_column("day", "01/{:02}/2024".format), {}, "line 2, column 'day'.*2024-01-31"),
@@ -234,6 +256,16 @@ def test_new_rows_are_matched_by_name_and_none_is_guessed(read, write):
     }.items():
         with pytest.raises(TableError, match=message):
             read_new_rows(write(text), schema, None)
+
+
+def test_a_new_row_that_lacks_a_cell_is_pointed_out(read, write):
+    schema = read(CLEAN, drop=["colour"]).schema
+    rows = read_new_rows(write("other,size,Price\n7,1.5,\n2.5,3\n7,4.5,1\n"), schema, None)
+    assert "fewer cells on line 3 than" in rows.notes[0]
+
+
+def test_codes_are_not_taken_for_money(read):
+    assert read(CLEAN.replace("red", "SKU 1").replace("blue", "SKU 2")).x.shape == (12, 3)
 
 
 def test_one_new_column_is_not_split_at_its_commas_nor_read_against_the_fits_mark(read, write):
