@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from . import options
-from .options import COUNT, EXISTING_FILE, FOLDER, HIDDEN, METHODS, NEW_FILE
+from .options import COUNT, EXISTING_FILE, FOLDER, HIDDEN, METHODS, NEW_FILE, SHARE, Settings
 from .outputs import prepare
-from .process import Commands, tell
+from .process import Commands, loading, tell
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -31,6 +31,7 @@ def main() -> None:
     multiple=True,
     help="A method to fit; repeat for more. By default those that suit the model's size.",
 )
+@click.option("--checkpoint", type=FOLDER, help="A folder from which the same command resumes.")
 @click.option(
     "--rows",
     type=click.IntRange(1, 10**7),
@@ -38,7 +39,9 @@ def main() -> None:
 )
 @options.table
 @options.hidden
+@options.steps
 @options.draws
+@options.target_accept
 @click.option(
     "--anneal/--no-anneal",
     default=None,
@@ -50,9 +53,12 @@ def compare(
     source: str,
     out: Path | None,
     methods: tuple[str, ...],
+    checkpoint: Path | None,
     rows: int | None,
     hidden: int | None,
+    steps: int | None,
     draws: int | None,
+    target_accept: float | None,
     anneal: bool | None,
     seed: int,
     force: bool,
@@ -72,23 +78,32 @@ def compare(
         table = read_table(path, TableOptions(**reading))
     elif given := [f"--{name}" for name, value in (reading | {"hidden": hidden}).items() if value]:
         raise click.UsageError(f"{given[0]} is for a CSV file, and there is none named {source!r}")
+    elif "laplace" in methods:
+        raise click.UsageError("--method laplace is for a CSV file")
 
-    from ..diagnostics.comparison import Comparison
-    from .jobs import problem_job, table_job
-    from .methods import run_comparison
+    with loading():
+        from ..diagnostics.comparison import Comparison
+        from .comparing import run_comparison
+        from .jobs import table_job
+        from .methods import Plan
+        from .problems import problem_job
+        from .table_methods import TablePlan
 
+    settings = Settings(seed, steps, draws, target_accept)
     if table is None:
-        job = problem_job(source, rows or 1000, seed)
+        plan = Plan(problem_job(source, rows or 1000, seed), settings)
     else:
-        job = table_job(table, hidden or HIDDEN, seed, hold_out=True)
+        plan = TablePlan(table_job(table, hidden or HIDDEN, seed, hold_out=True), settings)
     if out is not None:
         prepare((out / name for name in Comparison.file_names()), [path], force=force)
-    tell(*job.notes)
-    comparison, stopped = run_comparison(job, methods, seed, draws=draws, anneal=anneal)
+    if checkpoint is not None:
+        checkpoint.mkdir(parents=True, exist_ok=True)
+    tell(*plan.job.notes)
+    comparison, notes, stopped = run_comparison(plan, methods, anneal, checkpoint)
     click.echo(comparison)
     if out is not None:
         title = f"Posteriors compared on {click.format_filename(path.name)}"
-        *_, page = comparison.save(out, title=title, notes=job.notes)
+        *_, page = comparison.save(out, title=title, notes=notes)
         tell(f"\nWrote {page}, with the table and the plots beside it")
     if stopped:
         raise KeyboardInterrupt
@@ -101,7 +116,9 @@ def compare(
 @click.option("--checkpoint", type=NEW_FILE, help="A file from which the same command resumes.")
 @options.table
 @options.hidden
+@options.steps
 @options.draws
+@options.target_accept
 @options.seed
 @options.force
 def fit(
@@ -110,7 +127,9 @@ def fit(
     method: str | None,
     checkpoint: Path | None,
     hidden: int | None,
+    steps: int | None,
     draws: int | None,
+    target_accept: float | None,
     seed: int,
     force: bool,
     **reading: Any,
@@ -121,9 +140,11 @@ def fit(
     table = read_table(path, TableOptions(**reading))
     prepare([out], [path], force=force)
 
-    from .fitted import fit_and_save
+    with loading():
+        from .fitting import fit_and_save
 
-    fit_and_save(table, out, method, hidden or HIDDEN, draws, seed, checkpoint)
+    settings = Settings(seed, steps, draws, target_accept)
+    fit_and_save(table, out, method, hidden or HIDDEN, settings, checkpoint)
     tell(f"Wrote {out}")
 
 
@@ -132,11 +153,7 @@ def fit(
 @click.argument("path", metavar="TABLE", type=EXISTING_FILE)
 @click.option("--out", type=NEW_FILE, help="The CSV file to write.  [default: standard output]")
 @click.option(
-    "--level",
-    type=click.FloatRange(0, 1, min_open=True, max_open=True),
-    default=0.9,
-    show_default=True,
-    help="The probability of each interval.",
+    "--level", type=SHARE, default=0.9, show_default=True, help="The probability of each interval."
 )
 @options.decimal
 @options.seed
@@ -156,9 +173,10 @@ def predict(
     """
     prepare([out] if out else [], [saved, path], force=force)
 
-    from ..diagnostics.files import as_csv
-    from .fitted import load_fit
-    from .predicting import predict_table
+    with loading():
+        from ..diagnostics.files import as_csv
+        from .fitted import load_fit
+        from .predicting import predict_table
 
     content = as_csv(predict_table(*load_fit(saved), path, decimal, level, seed))
     if out is None:
@@ -192,7 +210,7 @@ def predict(
     help="A number of rows; repeat for more.  [default: five from 1000 to 5000]",
 )
 @click.option("--seeds", type=COUNT, default=5, show_default=True, help="Data sets at each size.")
-@click.option("--steps", type=COUNT, help="Steps of SVI. By default, until the loss levels off.")
+@options.steps
 @click.option("--workers", type=COUNT, help="Threads.  [default: one for each core]")
 @click.option("--dask", metavar="ADDRESS", help="Run on the Dask cluster of this scheduler.")
 @options.force
@@ -214,9 +232,10 @@ def sweep(
     if workers and dask:
         raise click.UsageError("a Dask cluster has its own workers, so leave --workers out")
 
-    from ..singular import Sweep
-    from .jobs import load_problem
-    from .sweeping import run_sweep
+    with loading():
+        from ..singular import Sweep
+        from .problems import load_problem
+        from .sweeping import run_sweep
 
     problems = {source: load_problem(source, 0) for source in sources}
     if out is not None:

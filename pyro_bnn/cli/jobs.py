@@ -1,22 +1,18 @@
-"""From the command's SOURCE to a model with training and test rows."""
+"""What is fitted: a model with its training and test rows."""
 
-import runpy
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-import click
 import numpy as np
 
-from ..runtime import derive_seed, seeded
-from ..singular import PROBLEMS, Problem
-from .network import Units, table_model
-from .process import SCRIPTS
+from .network import Network, Units
 from .table import Table
 
+if TYPE_CHECKING:
+    from ..singular import Problem
+
 TEST_SHARE = 0.1
-SIMULATED_TEST_ROWS = 5000
 
 
 @dataclass(frozen=True)
@@ -24,57 +20,26 @@ class Job:
     model: Callable[..., Any]
     train: tuple[Any, Any]
     test: tuple[Any, Any]
-    truth: Problem | None = None
+    truth: "Problem | None" = None
     input_names: list[str] | None = None
     target_name: str | None = None
-    point_model: Callable[..., Any] | None = None
-    """For methods that keep a single value of each weight."""
-    units: Units | None = None
-    """A table's."""
-    notes: list[str] = field(default_factory=list)
-    """What the user should know about it. A report lists them."""
+    notes: Sequence[str] = ()
+    """What the user should know about it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableJob(Job):
+    network: Network
 
     @classmethod
-    def of_rows(cls, units: Units, hidden: int, seed: int, train: Any, test: Any) -> "Job":
-        model, point = (table_model(units, hidden, seed, point=each) for each in (False, True))
-        return cls(model, train, test, point_model=point, units=units)
-
-    @property
-    def has_classes(self) -> bool:
-        return self.units is not None and self.units.classes is not None
-
-    def model_for(self, method: str) -> Callable[..., Any]:
-        return (self.point_model if method in ("dropout", "laplace") else None) or self.model
+    def of(
+        cls, train: Any, test: Any, classes: int | None, hidden: int, seed: int, **labels: Any
+    ) -> "TableJob":
+        network = Network(Units.of(train[0], train[1], classes), hidden, seed)
+        return cls(network.model_for(), train, test, network=network, **labels)
 
 
-def load_problem(source: str, seed: int) -> Problem:
-    path = Path(source)
-    if path.is_file():
-        if context := click.get_current_context(silent=True):
-            context.meta.setdefault(SCRIPTS, []).append(source)
-        with seeded(derive_seed(seed, 0)):
-            problem = runpy.run_path(source).get("problem")
-        if not isinstance(problem, Problem):
-            raise click.ClickException(
-                f"{source} must define `problem`, a pyro_bnn.singular.Problem"
-            )
-    elif source in PROBLEMS:
-        problem = PROBLEMS[source]()
-    else:
-        raise click.ClickException(
-            f"{source!r} is neither a file nor a built-in problem ({', '.join(PROBLEMS)})"
-        )
-    return problem
-
-
-def problem_job(source: str, rows: int, seed: int) -> Job:
-    problem = load_problem(source, seed)
-    train = problem.data(rows, seed=derive_seed(seed, 1))
-    test = problem.data(min(5 * rows, SIMULATED_TEST_ROWS), seed=derive_seed(seed, 2))
-    return Job(problem.model, train, test, truth=problem)
-
-
-def table_job(table: Table, hidden: int, seed: int, *, hold_out: bool) -> Job:
+def table_job(table: Table, hidden: int, seed: int, *, hold_out: bool) -> TableJob:
     """Unless `hold_out`, every row is fitted and there is none to test."""
     x, y, schema = table.x, table.y, table.schema
     train, test = np.arange(len(y)), np.arange(0)
@@ -84,7 +49,7 @@ def table_job(table: Table, hidden: int, seed: int, *, hold_out: bool) -> Job:
     to_test = f" and {len(test):,} to test, chosen at random" if hold_out else ""
     inputs = f"{x.shape[1]:,} input{'s' * (x.shape[1] > 1)}"
     summary = f"{len(train):,} rows to fit{to_test}; {inputs} and {hidden:,} hidden units"
-    fitted, classes = (x[train], y[train]), None if schema.classes is None else len(schema.classes)
-    job = Job.of_rows(Units.of(*fitted, classes), hidden, seed, fitted, (x[test], y[test]))
-    notes = [*table.notes, summary]
-    return replace(job, input_names=schema.input_names, target_name=schema.target, notes=notes)
+    classes = None if schema.classes is None else len(schema.classes)
+    labels = {"input_names": schema.input_names, "target_name": schema.target}
+    parts = (x[train], y[train]), (x[test], y[test])
+    return TableJob.of(*parts, classes, hidden, seed, notes=[*table.notes, summary], **labels)

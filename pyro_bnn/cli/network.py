@@ -17,6 +17,8 @@ MANY_INPUTS = 32
 """Beyond these, each input has a prior scale of its own, or a guide takes signal for noise."""
 MIN_NOISE = 1e-3
 """As a share of the target's spread. Rows that repeat exactly would draw the noise to zero."""
+POINT_METHODS = ("dropout", "laplace")
+"""They keep one value of each weight, and would shrink a learned prior or a row's noise to zero."""
 
 
 class Units(NamedTuple):
@@ -94,21 +96,28 @@ class GivenNoise(likelihoods.Likelihood):
         return dist.Normal(*output.chunk(2, -1))
 
 
-def table_model(units: Units, hidden: int, seed: int, *, point: bool = False) -> BNN:
-    """With `point` it has a fixed prior and one noise level, for methods that keep a single value
-    of each weight. Those would shrink a learned prior, and a noise for each row, to nothing."""
-    with seeded(seed):
-        net = (TableNetwork if units.classes or point else VaryingNoise)(units, hidden)
-    per_input = len(units.x_mean) > MANY_INPUTS
-    prior: Any = {"*": priors.Hierarchical(), "hidden.*": priors.Hierarchical(per_input=per_input)}
-    likelihood: likelihoods.Likelihood
-    if units.classes:
-        likelihood = likelihoods.Categorical()
-    elif point:
-        likelihood = likelihoods.Gaussian(dist.LogNormal(math.log(units.y_scale) - 1, 2.0))
-    else:  # The weights of the noise have a latent scale, so it varies only as far as the data ask.
-        likelihood, prior["noise.bias"] = GivenNoise(), priors.Normal(2.0, loc=-1.0)
-    return BNN(net.to(units.dtype), likelihood, prior=priors.Normal(1.0) if point else prior)
+class Network(NamedTuple):
+    """All that it takes to build a table's model, and to build it again for a saved fit."""
+
+    units: Units
+    hidden: int
+    seed: int
+
+    def model_for(self, method: str | None = None) -> BNN:
+        """`POINT_METHODS` get a fixed prior and one noise level."""
+        units, point = self.units, method in POINT_METHODS
+        with seeded(self.seed):
+            net = (TableNetwork if units.classes or point else VaryingNoise)(units, self.hidden)
+        first = priors.Hierarchical(per_input=len(units.x_mean) > MANY_INPUTS)
+        prior: Any = {"*": priors.Hierarchical(), "hidden.*": first}
+        likelihood: likelihoods.Likelihood
+        if units.classes:
+            likelihood = likelihoods.Categorical()
+        elif point:
+            likelihood = likelihoods.Gaussian(dist.LogNormal(math.log(units.y_scale) - 1, 2.0))
+        else:  # The noise's weights have a latent scale, so it varies only as far as the data ask.
+            likelihood, prior["noise.bias"] = GivenNoise(), priors.Normal(2.0, loc=-1.0)
+        return BNN(net.to(units.dtype), likelihood, prior=priors.Normal(1.0) if point else prior)
 
 
 def _spread(columns: np.ndarray) -> np.ndarray:

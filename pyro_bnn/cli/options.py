@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -25,6 +25,17 @@ COUNT = click.IntRange(min=1)
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 NEW_FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
+SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
+
+
+class Settings(NamedTuple):
+    """How the user wants the methods fitted. None leaves it to the model's size."""
+
+    seed: int = 0
+    steps: int | None = None
+    draws: int | None = None
+    target_accept: float | None = None
+
 
 decimal = click.option(
     "--decimal",
@@ -47,6 +58,15 @@ seed = click.option(
     show_default=True,
     metavar="INTEGER",
     help="The same seed gives the same result.",
+)
+steps = click.option(
+    "--steps", type=COUNT, help="Steps of SVI. By default, mostly until the loss levels off."
+)
+target_accept = click.option(
+    "--target-accept",
+    type=SHARE,
+    help="NUTS's target_accept. A higher one takes shorter steps, and diverges less.  "
+    "[default: 0.8]",
 )
 
 _TABLE = [

@@ -1,10 +1,12 @@
-"""How the command ends when something outside it goes wrong: with a line, never a traceback."""
+"""The command as a process: it starts quickly, and bad input ends it with a line, no traceback."""
 
+import gc
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -29,6 +31,20 @@ class Commands(click.Group):
             if (message := _message(error, ctx.meta.get(SCRIPTS, ()))) is None:
                 raise
             raise click.ClickException(message) from error
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """For imports. Their objects last, so the collector need not walk them, now or at the exit."""
+    modules, was_enabled = len(sys.modules), gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > modules:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 def tell(*lines: str) -> None:

@@ -10,7 +10,6 @@ import pytest
 from click.testing import CliRunner
 from safetensors.torch import load_file
 
-import pyro_bnn as bnn
 from pyro_bnn.cli import main, methods
 from pyro_bnn.cli.table import TableOptions, read_table
 
@@ -26,13 +25,14 @@ def fit(folder, frame, *options, steps):
     table, saved, made = folder / "rows.csv", folder / "new" / "rows.fit", []
     frame.to_csv(table, index=False)
 
-    def svi(*arguments, **settings):
-        made.append(bnn.svi(*arguments, **settings | {"steps": steps}))
+    def keep(*arguments, fit=methods.Plan.fit):
+        made.append(fit(*arguments))
         return made[-1]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(methods, "svi", svi)
-        result = run("fit", table, "--out", saved, "--hidden", 4, *options)
+        patch.setattr(methods.Plan, "fit", keep)
+        result = run("fit", table, "--out", saved, "--hidden", 4, "--steps", steps, *options)
+    assert made[-1].diagnostics.steps <= steps
     assert result.exit_code == 0, result.output
     return SimpleNamespace(table=table, saved=saved, posterior=made[-1], told=result.stderr)
 

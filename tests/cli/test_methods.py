@@ -5,13 +5,15 @@ import pytest
 import torch
 from cases import quick_fit
 
-from pyro_bnn.cli.jobs import Job
-from pyro_bnn.cli.methods import Plan, run_comparison
+from pyro_bnn.cli.comparing import run_comparison
+from pyro_bnn.cli.jobs import TableJob
 from pyro_bnn.cli.network import Units
+from pyro_bnn.cli.options import Settings
+from pyro_bnn.cli.table_methods import TablePlan
 
 
-def plan(x, y, hidden=50, classes=None):
-    return Plan.of(Job.of_rows(Units.of(x, y, classes), hidden, 0, (x, y), (x, y)))
+def plan(x, y, hidden=50, classes=None, **settings):
+    return TablePlan(TableJob.of((x, y), (x, y), classes, hidden, 0), Settings(**settings))
 
 
 def test_the_recommended_fit_finds_noise_that_varies():
@@ -21,7 +23,7 @@ def test_the_recommended_fit_finds_noise_that_varies():
     y = mean + noise * rng.normal(size=len(x))
     chosen = plan(x[:500], y[:500])
     assert chosen.default_methods() == ["mean-field", "per-unit", "laplace", "collapsed", "nuts"]
-    prediction = chosen.fit(chosen.recommended, None, 0).predict(x[500:], seed=0)
+    prediction = chosen.fit(chosen.recommended).predict(x[500:], seed=0)
     low, high = (end.numpy().ravel() for end in prediction.interval(0.9))
     covered = (low < y[500:]) & (y[500:] < high)
     for half in (x[500:, 2] < 0, x[500:, 2] > 0):
@@ -33,7 +35,7 @@ def test_the_recommended_fit_finds_noise_that_varies():
 @pytest.mark.parametrize("method", ["laplace", "dropout"])
 def test_point_weights_do_not_fit_pure_noise(method):
     x, y = np.split(np.random.default_rng(0).normal(size=(1100, 11)), [10], 1)
-    fit = plan(x[:100], y[:100, 0]).fit(method, None, 0)
+    fit = plan(x[:100], y[:100, 0]).fit(method)
     assert fit.log_prob(x[100:], y[100:, 0], seed=0).mean() > -1.42 - 0.3
 
 
@@ -58,19 +60,19 @@ def test_a_wide_table_finds_its_few_inputs():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(700, 100))
     y = 2 * x[:, 0] - x[:, 1] + 0.3 * rng.normal(size=700)
-    mean = plan(x[:200], y[:200]).fit("collapsed", None, 0).predict(x[200:], draws=100, seed=0).mean
+    mean = plan(x[:200], y[:200]).fit("collapsed").predict(x[200:], draws=100, seed=0).mean
     assert np.std(mean.numpy().ravel() - y[200:]) < 0.5  # Least squares gives 0.43.
 
 
 def test_ctrl_c_keeps_the_fits_that_are_finished(monkeypatch):
-    def fit(self, method, draws, seed):
+    def fit(self, method, checkpoint):
         if method == "nuts":
             raise KeyboardInterrupt
         return quick_fit(self.job.model, *self.job.train)
 
-    monkeypatch.setattr(Plan, "fit", fit)
+    monkeypatch.setattr(TablePlan, "fit", fit)
     x = np.random.default_rng(0).normal(size=(20, 2))
-    job = plan(x, x[:, 0], 2).job
-    comparison, stopped = run_comparison(job, ["mean-field", "nuts", "tilted"], 0)
+    methods = ["mean-field", "nuts", "tilted"]
+    comparison, notes, stopped = run_comparison(plan(x, x[:, 0], 2), methods, None, None)
     assert (list(comparison.table.index), stopped) == (["mean-field"], True)
-    assert "Ctrl-C stopped nuts" in job.notes[-1]
+    assert "Ctrl-C stopped nuts" in notes[-1]
