@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -8,8 +9,10 @@ import pytest
 from cases import ROOT, run_python
 from click.testing import CliRunner
 from distributed import LocalCluster
+from matplotlib.figure import Figure
 
-from pyro_bnn.cli import main
+from pyro_bnn.cli import main, methods
+from pyro_bnn.diagnostics import comparison
 
 
 def compare(*arguments):
@@ -23,7 +26,17 @@ def table_of(folder, *arguments):
     return pd.read_csv(folder / "table.csv", index_col=0)
 
 
-def test_a_built_in_problem_compares_guides_with_nuts(tmp_path):
+@pytest.fixture
+def unpainted(monkeypatch):
+    """Each plot is made, but not turned into pixels, which is most of its cost."""
+    blank = comparison.as_png(Figure(figsize=(1, 1)))
+    monkeypatch.setattr(comparison, "as_png", lambda figure: blank)
+
+
+def test_a_built_in_problem_compares_guides_with_nuts(tmp_path, monkeypatch):
+    for name in ("gaussian-flow", "gamma-flow"):
+        small = partial(methods.GUIDES[name], couplings=2, width=8)
+        monkeypatch.setitem(methods.GUIDES, name, small)
     table = table_of(tmp_path, "tanh", "--rows", 100, "--draws", 300)
     assert (
         " ".join(table.index)
@@ -39,8 +52,8 @@ def test_a_built_in_problem_compares_guides_with_nuts(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "models").glob("*.py")), ids=lambda path: path.stem)
-def test_each_example_model_comes_near_its_truth(tmp_path, path):
-    table = table_of(tmp_path, path, "--rows", 300, "--method", "mean-field")
+def test_each_example_model_comes_near_its_truth(tmp_path, path, unpainted):
+    table = table_of(tmp_path, path, "--rows", 300, "--method", "mean-field", "--steps", 2000)
     assert -0.03 < table.loc["mean-field", "generalisation_error"] < 0.15
 
 
@@ -51,8 +64,8 @@ def test_a_regression_is_reported_in_the_tables_own_units(tmp_path):
         {"time": 1e9 + signal, "same": 3, "cost $": 5e4 + 1e3 * signal + 200 * noise}
     )
     frame.to_csv(tmp_path / "rows.csv", index=False)
-    options = "--target", "cost $", "--hidden", 5, "--method", "mean-field"
-    row = table_of(tmp_path / "out", tmp_path / "rows.csv", *options).loc["mean-field"]
+    options = "--target", "cost $", "--hidden", 5, "--method", "collapsed", "--steps", 600
+    row = table_of(tmp_path / "out", tmp_path / "rows.csv", *options).loc["collapsed"]
     page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
     assert "is the same in every row, so it is left out" in page
     assert row["rmse"] == pytest.approx(200, rel=0.25)
@@ -61,13 +74,13 @@ def test_a_regression_is_reported_in_the_tables_own_units(tmp_path):
     )
 
 
-def test_text_targets_are_classified(tmp_path):
+def test_text_targets_are_classified(tmp_path, unpainted):
     labels = np.arange(150) % 3
     x = np.random.default_rng(0).normal(size=(150, 3)) + 5 * np.eye(3)[labels]
     frame = pd.DataFrame(x, columns=["a", "b", "c"]).assign(kind=np.array(["p", "q", "r"])[labels])
     frame.to_csv(tmp_path / "rows.csv", index=False)
     options = "--target", "kind", "--hidden", 4, "--draws", 100, "--no-anneal"
-    options += "--method", "mean-field", "--method", "nuts"
+    options += "--method", "mean-field", "--method", "nuts", "--steps", 1000
     table = table_of(tmp_path / "out", tmp_path / "rows.csv", *options)
     assert (table["accuracy"] > 0.9).all()
     assert table["calibration_error"].notna().all()
@@ -78,6 +91,9 @@ def test_text_targets_are_classified(tmp_path):
     [
         (["tan"], "neither a file nor a built-in problem"),
         (["tanh", "--target", "y"], "--target is for a CSV file"),
+        (["tanh", "--method", "laplace"], "laplace is for a CSV file"),
+        (["tanh", "--target-accept", 1], "not in the range"),
+        (["tanh", "--checkpoint", ROOT / "README.md" / "kept"], "README.md"),
         ([ROOT / "pyro_bnn" / "__init__.py"], "must define `problem`"),
         (["tanh", "--out", ROOT / "README.md" / "out"], "cannot write to"),
     ],
@@ -87,6 +103,24 @@ def test_bad_arguments_fail_at_once(arguments, message):
     assert result.exit_code != 0
     assert message in result.output
     assert "fitted" not in result.output
+
+
+def test_a_comparison_resumes_from_its_checkpoints_and_refuses_another_runs(tmp_path):
+    options = "two_weight", "--rows", 20, "--method", "mean-field", "--checkpoint", tmp_path / "new"
+    first, second = (compare(*options, "--steps", 50).stdout for _ in range(2))
+    assert "svi, compiled, 50 steps" in first
+    assert first.partition("seconds")[0] == second.partition("seconds")[0]
+    assert [path.name for path in (tmp_path / "new").iterdir()] == ["mean-field.checkpoint"]
+    assert "another run: it has steps=50, not 60" in compare(*options, "--steps", 60).stderr
+
+
+def test_nuts_gets_its_options(monkeypatch):
+    def nuts(*arguments, warmup, draws, target_accept, **others):
+        raise ValueError(f"{warmup}, {draws}, {target_accept}")
+
+    monkeypatch.setattr(methods, "nuts", nuts)
+    result = compare("two_weight", "--method", "nuts", "--draws", 70, "--target-accept", 0.95)
+    assert "nuts failed: 70, 70, 0.95" in result.stderr
 
 
 def test_an_error_in_the_users_file_names_its_line(tmp_path):
@@ -110,7 +144,7 @@ problem = Problem(print, simulate)
 """
     )
     code = "import signal; signal.signal(2, signal.default_int_handler); "
-    code += "from pyro_bnn.cli import main; main()"
+    code += "import pyro_bnn.cli.__main__"
     command = [sys.executable, "-c", code, "sweep", tmp_path / "slow.py"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as process:
