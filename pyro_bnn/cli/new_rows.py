@@ -1,5 +1,6 @@
 """Read the rows to predict as the fitted ones were read."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +41,9 @@ def read_new_rows(path: Path, schema: Schema, decimal: str | None) -> NewRows:
         problems[found.index] += "; " + found
         if feature.kind == "number":
             cells[name] = values.convert_dtypes()
+    with suppress(TableError):  # The target is only there to be set beside its prediction.
+        if schema.classes is None and (target := sheet.match(schema.target)):
+            cells[target] = read_column(numbers, target, "number", "")[0].convert_dtypes()
     problems = problems.str.removeprefix("; ")
     if (problems != "").all():
         raise TableError(f"no row can be predicted; on line {cells.index[0]}, {problems.iloc[0]}")

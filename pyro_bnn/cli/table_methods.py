@@ -46,7 +46,7 @@ class TablePlan(Plan):
         if method not in POINT_METHODS:
             return super()._fit(method, checkpoint)
         model = self.job.network.model_for(method)
-        net = model.copy_network()
+        net: Any = model.copy_network()
         start = {name: weight.detach() for name, weight in net.named_parameters()}
         if not self.job.network.units.classes:  # Noise that explains all, for a fit to improve on.
             start["noise_scale"] = net.y_units[1]

@@ -264,6 +264,13 @@ def test_a_new_row_that_lacks_a_cell_is_pointed_out(read, write):
     assert "fewer cells on line 3 than" in rows.notes[0]
 
 
+def test_a_target_among_new_rows_is_written_like_its_prediction_or_left_as_it_is(read, write):
+    schema = read(CLEAN, drop=["colour"]).schema
+    for cell, expected in [("-2,5", -2.5), ("to come", "to come")]:
+        rows = read_new_rows(write(f"size;price\n1,5;{cell}\n"), schema, None)
+        assert rows.cells["price"].tolist() == [expected]
+
+
 def test_codes_are_not_taken_for_money(read):
     assert read(CLEAN.replace("red", "SKU 1").replace("blue", "SKU 2")).x.shape == (12, 3)
 
