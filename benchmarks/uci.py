@@ -9,16 +9,16 @@ bundled tables can be named too; split i of those holds out every fifth row of a
 
 import argparse
 import json
+import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from sklearn import datasets
 
-from pyro_bnn.cli.jobs import Job
-from pyro_bnn.cli.methods import Plan
-from pyro_bnn.cli.network import Units
-from pyro_bnn.cli.options import HIDDEN, METHODS
+from pyro_bnn.cli.jobs import TableJob
+from pyro_bnn.cli.options import HIDDEN, METHODS, Settings
+from pyro_bnn.cli.table_methods import TablePlan
 
 UCI = ["concrete", "energy", "yacht", "power"]
 BUNDLED = {"diabetes": None, "wine": 3, "breast_cancer": 2, "digits": 10}
@@ -44,10 +44,12 @@ def split_of(folder, name, split, validation):
 
 def score(name, method, split, train, test):
     classes, (x, y) = BUNDLED.get(name), test
-    job = Job.of_rows(Units.of(*train, classes), HIDDEN, split, train, test)
-    fit = Plan.of(job).fit(method, None, split)
+    plan = TablePlan(TableJob.of(train, test, classes, HIDDEN, split), Settings(seed=split))
+    started = time.perf_counter()
+    fit = plan.fit(method)
+    seconds = time.perf_counter() - started
     prediction = fit.predict(x, seed=0)
-    found = {"log_density": prediction.log_prob(y).mean(), "seconds": fit.diagnostics.seconds}
+    found = {"log_density": prediction.log_prob(y).mean(), "seconds": seconds}
     if classes:
         found["accuracy"] = np.mean(prediction.probs.argmax(-1).numpy() == y)
     else:

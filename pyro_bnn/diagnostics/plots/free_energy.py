@@ -11,6 +11,7 @@ from ..study import Study
 from .style import GUIDE_LINE, WARNING, colour, legend, literal, panels
 
 _MARKERS = "osD^vP<>"
+_OUTLYING = 100
 _MIN_NATS = 2.0
 """The axis spans at least this, so that Monte Carlo noise does not look like a difference."""
 
@@ -56,12 +57,22 @@ def free_energy(study: Study, table: pd.DataFrame) -> Figure:
         ax.set_xlabel("variational gap: KL(guide, posterior) in nats")
     else:
         ax.set_xlabel("free energy (nats; lower is a tighter bound)")
+    _scale(ax, table.loc[known, energy].abs())
+    figure.suptitle("Free energy against generalisation, ± one standard error")
+    legend(figure, handles, labels)
+    return figure
+
+
+def _scale(ax: Any, sizes: pd.Series) -> None:
+    """One very loose bound, as Laplace's often is, would push all others into one point."""
+    usual = max(sizes.quantile(0.5, interpolation="lower"), _MIN_NATS)
+    if sizes.max() > _OUTLYING * usual:
+        ax.set_xscale("symlog", linthresh=10 ** np.ceil(np.log10(usual)), linscale=3)
+        ax.margins(0.12)
+        return
     ax.ticklabel_format(useOffset=False)
     ax.margins(0.12)
     left, right = ax.get_xlim()
     widen = max(_MIN_NATS - (right - left), 0) / 2
     ax.set_xlim(left - widen, right + widen)
     ax.locator_params(axis="x", nbins=6)
-    figure.suptitle("Free energy against generalisation, ± one standard error")
-    legend(figure, handles, labels)
-    return figure

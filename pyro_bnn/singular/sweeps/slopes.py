@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy.special import stdtrit
 
 LEVEL = 0.95
 
@@ -43,5 +43,5 @@ def _least_squares(design: np.ndarray, values: np.ndarray) -> Line:
         return Line(slope, intercept=intercept)
     left_out = (values - design @ inverse @ values) / free
     error = np.linalg.norm(inverse[0] * left_out)
-    margin = error * stats.t.ppf((1 + LEVEL) / 2, len(values) - design.shape[1])
+    margin = error * stdtrit(len(values) - design.shape[1], (1 + LEVEL) / 2)
     return Line(slope, slope - margin, slope + margin, intercept)
