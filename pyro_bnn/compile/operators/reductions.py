@@ -40,6 +40,18 @@ def _extreme(of_all: Callable[..., Array], position: Callable[..., Array]) -> Ca
     return extreme
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def softmax(x: Array, axis: Any) -> Array:
+    """With a gradient that needs only the result."""
+    return jax.nn.softmax(x, axis)
+
+
+@softmax.defjvp
+def _softmax_change(axis: Any, values: Any, changes: Any) -> tuple[Array, Array]:
+    y, (change,) = softmax(values[0], axis), changes
+    return y, y * (change - (y * change).sum(axis, keepdims=True))
+
+
 operators(
     all=_reduction(jnp.all),
     amax=_reduction(jnp.max),
@@ -59,18 +71,6 @@ operators(
     _log_softmax=lambda x, dim, half_to_float: jax.nn.log_softmax(x, _axes(x, dim)),
     _softmax=lambda x, dim, half_to_float: softmax(x, _axes(x, dim)),
 )
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def softmax(x: Array, axis: Any) -> Array:
-    """With a gradient that needs only the result."""
-    return jax.nn.softmax(x, axis)
-
-
-@softmax.defjvp
-def _softmax_change(axis: Any, values: Any, changes: Any) -> tuple[Array, Array]:
-    y, (change,) = softmax(values[0], axis), changes
-    return y, y * (change - (y * change).sum(axis, keepdims=True))
 
 
 @operator("_safe_softmax")
