@@ -94,7 +94,7 @@ def test_text_targets_are_classified(tmp_path, unpainted):
         (["tanh", "--method", "laplace"], "laplace is for a CSV file"),
         (["tanh", "--target-accept", 1], "not in the range"),
         (["tanh", "--checkpoint", ROOT / "README.md" / "kept"], "README.md"),
-        ([ROOT / "pyro_bnn" / "__init__.py"], "must define `problem`"),
+        ([ROOT / "pyro_bnn" / "version.py"], "must define `problem`"),
         (["tanh", "--out", ROOT / "README.md" / "out"], "cannot write to"),
     ],
 )

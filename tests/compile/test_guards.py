@@ -107,8 +107,8 @@ def test_a_draw_elsewhere_during_one_recording_is_not_blamed_on_the_function():
         (lambda: random.random() < 2, "NumPy or Python"),
         (lambda: float(np.random.rand() < 2), "NumPy or Python"),
         (lambda: torch.from_numpy(np.random.default_rng().random(3)), "different programs"),
-        (lambda: torch.randn(3, generator=torch.Generator().manual_seed(0)), "seeds torch"),
-        (lambda: torch.rand(3, generator=torch.manual_seed(0)), "seeds torch"),
+        (lambda: torch.randn(3, generator=torch.Generator().manual_seed(0)), "of its own"),
+        (lambda: torch.manual_seed(0) and torch.rand(3), "seeds torch"),
     ],
 )
 def test_draws_that_jax_would_not_repeat_are_refused(draw, message):
