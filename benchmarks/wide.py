@@ -33,8 +33,8 @@ JOBS = [*GUIDES, "nuts", *CALLS, "command"]
 LAZY = "diagnostics.comparison", "posterior.export", "inference.laplace", "inference.starts"
 FIT_STEPS, LONG_FIT = 2000, 10.0
 """The shortest fit at the defaults, and the seconds beyond which a first call must beat Pyro's."""
-SECONDS = 0.06
-"""The least that one timing lasts."""
+SECONDS = 0.1
+"""The least that one timing lasts, as does each stretch of steps in a real fit."""
 
 
 def applies(job, task):
@@ -85,7 +85,7 @@ def measure(job, task, contender, setting, clock):
     while timings[0][0] < SECONDS:
         count = max(2 * count, min(int(1.5 * count * SECONDS / timings[0][0]), 30 * count))
         timings = [timed(count)]
-    timings += [timed(count) for _ in range(2 if timings[0][0] < 0.25 else 0)]
+    timings += [timed(count) for _ in range(2 if timings[0][0] < 0.5 else 0)]
     return {"first": first, "steady": statistics.median(s / done for s, done in timings)}
 
 

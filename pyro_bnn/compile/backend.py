@@ -13,6 +13,7 @@ import torch
 from jax import Array
 from torch import Tensor
 
+from .blas import one_blas_thread
 from .graph import CompileError, Graph
 
 # Hints, measured on networks of 30 to 500,000 weights. A release of XLA may drop any of them.
@@ -63,6 +64,7 @@ def on_device(device: torch.device) -> Iterator[None]:
         jax.default_matmul_precision("highest"),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
+        one_blas_thread(),
     ):
         yield
 

@@ -12,6 +12,7 @@ from jax import Array
 from torch import Tensor
 
 from ..compile.backend import on_device, to_jax, tree_from_torch, tree_to_torch
+from ..compile.blas import one_blas_thread
 from ..compile.keys import random_key
 from ..posterior.vectorise import Tensors
 from ..runtime import Pacer, derive_seed, progress_bar
@@ -92,7 +93,11 @@ class Chains:
     def run(self, meanwhile: Callable[[], None], progress: bool | None) -> None:
         """To the end, or to the first error, which stops every chain within a second or so."""
         stop, total = threading.Event(), sum(self.settings[:2]) * len(self.chains)
-        with progress_bar("nuts", total, progress) as bar, ThreadPoolExecutor(self.threads) as pool:
+        with (
+            one_blas_thread(),
+            progress_bar("nuts", total, progress) as bar,
+            ThreadPoolExecutor(self.threads) as pool,
+        ):
             try:
                 running = {pool.submit(chain.run, stop, Pacer()) for chain in self.chains}
                 while running:
