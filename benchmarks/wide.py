@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -107,17 +108,18 @@ def fill(results, options):
     gc.freeze()  # Or each copy's first collection would walk, and so copy, all that is imported.
     torch.backends.cudnn.allow_tf32 = False
     clock = time.process_time if options.cpu_time else time.perf_counter
-    for job, task in cells(options):
+    for turn, (job, task) in product(range(options.rounds), cells(options)):
         for contender, tried in settings(job, task).items():
             own = results.setdefault(f"{job} {task.name}", {}).setdefault(contender, {})
             for setting in tried if contender not in options.skip else ():
-                if repr(setting) in own and contender not in options.again:
+                key = repr([turn, *setting])
+                if key in own and contender not in options.again:
                     continue
                 try:
                     found = forked(measure, job, task, contender, setting, clock)
                 except Exception as error:  # Such as a guide that TorchScript cannot trace.
                     found = {"error": f"{type(error).__name__}: {error}".splitlines()[0][:200]}
-                own[repr(setting)] = found
+                own[key] = found
                 print(job, task.name, contender, *setting, found, file=sys.stderr, flush=True)
                 options.out.write_text(json.dumps(results, indent=1))
 
@@ -182,6 +184,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--skip", nargs="+", choices=MODULES, default=[])
     parser.add_argument("--again", nargs="+", choices=MODULES, default=[], help="even if saved")
+    parser.add_argument("--rounds", type=int, default=2, help="of which each keeps its best")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", type=Path, help="by default out/wide-DEVICE.json")
     parser.add_argument("--cpu-time", action="store_true", help="for one core of a busy machine")

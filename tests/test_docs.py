@@ -11,7 +11,11 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
+# That of compare.md runs in diagnostics/test_manual.py.
+EXAMPLES = [page for page in PAGES if examples(page) and page.stem != "compare"]
+
+
+@pytest.mark.parametrize("page", EXAMPLES, ids=lambda page: page.stem)
 @pytest.mark.filterwarnings("error::RuntimeWarning:pyro_bnn")
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -3,9 +3,12 @@
 import re
 from pathlib import Path
 
+import pytest
+
 MANUAL = (Path(__file__).parents[2] / "docs" / "compare.md").read_text(encoding="utf-8")
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning:pyro_bnn")
 def test_the_example_runs_and_the_manual_names_all_that_it_gives(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = {}

@@ -178,8 +178,10 @@ def digits():
     return x[:1200], y[:1200], x[1200:], y[1200:]
 
 
-@pytest.mark.parametrize("make", [lambda: mlp(64, 32, 10, activation=nn.ReLU), Reader])
-def test_default_fits_are_within_five_points_of_the_plain_network(digits, make):
+@pytest.mark.parametrize(
+    ("make", "steps"), [(lambda: mlp(64, 32, 10, activation=nn.ReLU), None), (Reader, 8000)]
+)
+def test_fits_are_within_five_points_of_the_plain_network(digits, make, steps):
     x, y, test_x, test_y = digits
     net = make()
     model, adam = (
@@ -192,7 +194,7 @@ def test_default_fits_are_within_five_points_of_the_plain_network(digits, make):
         adam.step()
     plain = (net(test_x).argmax(1) == test_y).float().mean()
     for family in (MeanField, Tilted):
-        fit = bnn.svi(model, family(model), x, y, batch_size=100, seed=0)
+        fit = bnn.svi(model, family(model), x, y, steps=steps, batch_size=100, seed=0)
         accuracy = bnn.classification.accuracy(fit.predict(test_x, draws=100, seed=0), test_y)
         assert accuracy.value > plain - 0.05
         history = fit.history

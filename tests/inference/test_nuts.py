@@ -89,13 +89,12 @@ def test_the_potential_and_its_gradient_are_stock_pyros():
     )
     assert potential.reason is None
     stock = initialize_model(model, (x, y))[1]
+    ours = jax.jit(jax.value_and_grad(potential.function))
     for flat in torch.randn(3, sum(sizes), dtype=torch.float64, requires_grad=True):
         parts = zip(joint.shapes.items(), flat.split(sizes), strict=True)
         expected = stock({name: part.reshape(shape) for (name, shape), part in parts})
         with on_device(flat.device):
-            value, gradient = jax.value_and_grad(potential.function)(
-                to_jax(flat), potential.constants
-            )
+            value, gradient = ours(to_jax(flat), potential.constants)
         torch.testing.assert_close(to_torch(value), expected.detach())
         torch.testing.assert_close(to_torch(gradient), torch.autograd.grad(expected, flat)[0])
 

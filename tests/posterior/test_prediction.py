@@ -37,6 +37,24 @@ def test_linear_regression_has_the_exact_predictive():
         torch.testing.assert_close(found, expected.float(), rtol=0.03, atol=0.03)
 
 
+@pytest.mark.parametrize("df", [0.5, 1.5, 2.0, 5.0])
+def test_students_t_has_torchs_moments_and_takes_its_draws_together(df):
+    runs = []
+
+    def model(x, y=None):
+        runs.append(None)
+        scale = pyro.sample("scale", dist.LogNormal(0.0, 0.3))
+        pyro.sample("y", dist.StudentT(df + 0 * scale, x, scale).to_event(1), obs=y)
+
+    x, scales = torch.randn(4), torch.rand(200) + 0.5
+    prediction = bnn.from_draws(model, {"scale": scales}, data=(x, x)).predict(x)
+    runs.clear()
+    each = dist.StudentT(df, x, scales[:, None])
+    torch.testing.assert_close(prediction.mean, each.mean.mean(0), equal_nan=True)
+    torch.testing.assert_close(prediction.aleatoric, each.variance.mean(0), equal_nan=True)
+    assert len(runs) < 10
+
+
 def test_the_default_interval_holds_the_noise_and_covers_fresh_points():
     x = torch.rand(6000, 1) * 4 - 2
     y = (2 * x).sin() + 0.5 * torch.randn(6000, 1)
