@@ -15,7 +15,7 @@ from ..compile.backend import on_device, to_jax, tree_from_torch, tree_to_torch
 from ..compile.blas import one_blas_thread
 from ..compile.keys import random_key
 from ..posterior.vectorise import Tensors
-from ..runtime import Pacer, derive_seed, progress_bar
+from ..runtime import Pacer, derive_seed, progress_bar, uninterrupted
 from .kernel import Settings, State, capacity, programs
 
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -101,8 +101,9 @@ class Chains:
             try:
                 running = {pool.submit(chain.run, stop, Pacer()) for chain in self.chains}
                 while running:
-                    meanwhile()
-                    done, running = wait(running, _SECONDS_BETWEEN_LOOKS, FIRST_EXCEPTION)
+                    with uninterrupted():  # Or a garbage collector's callback may swallow Ctrl-C.
+                        meanwhile()
+                        done, running = wait(running, _SECONDS_BETWEEN_LOOKS, FIRST_EXCEPTION)
                     for future in done:
                         future.result()
                     bar.update(sum(chain.reached.step for chain in self.chains) - bar.n)

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 
 @interruptible("nuts")
+@torch.inference_mode(False)
 def nuts(
     model: Callable[..., Any],
     x: Any = None,

@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ..posterior.base import Posterior
 from ..storage import PathLike
 from .checkpoint import Checkpoint, Interrupted, interruptible
@@ -15,6 +17,7 @@ __all__ = ["FitError", "Interrupted", "Progress", "svi"]
 
 
 @interruptible("svi")
+@torch.inference_mode(False)
 def svi(
     model: Callable[..., Any],
     guide: Callable[..., Any],

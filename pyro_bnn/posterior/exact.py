@@ -22,6 +22,7 @@ MAX_SPREAD = 2.0
 
 
 class ExactPosterior(DrawsPosterior):
+    @torch.inference_mode(False)
     def _free_energy(self, draws: int | None, seed: int, *, progress: bool | None) -> Estimate:
         """The negative log evidence, by annealing from the prior. It does not rest on the chains.
 

@@ -30,6 +30,7 @@ MIN_STEPS = 10_000
 _BLOCKS = 200
 
 
+@torch.inference_mode(False)
 def local_learning_coefficient(
     model: Callable[..., Any],
     x: Any = None,

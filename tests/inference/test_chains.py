@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pyro
 import pyro.distributions as dist
@@ -91,7 +92,11 @@ def interrupted(step, **options):
         if self.reached.step < step:
             advance(self, min(most, 20))
         elif not sent:
-            sent.append(os.kill(os.getpid(), signal.SIGINT))
+            sent.append(time.monotonic())
+            os.kill(os.getpid(), signal.SIGINT)
+        else:
+            assert time.monotonic() < sent[0] + 30, "Ctrl-C was lost"
+            time.sleep(0.01)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chains._Chain, "advance", pressing)
@@ -115,6 +120,23 @@ def test_ctrl_c_keeps_the_draws_so_far_and_the_run_resumes_to_the_unbroken_resul
         assert resumed.diagnostics.r_hat == whole.diagnostics.r_hat
     with pytest.raises(ValueError, match="another run: it has warmup=100, not 50"):
         run(checkpoint=path, warmup=50)
+
+
+def test_ctrl_c_is_not_lost_inside_a_finaliser(monkeypatch, tmp_path):
+    class Pressing:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    saved, pressed = chains.Chains.saved, []
+
+    def saving(self):
+        if not pressed:
+            pressed.append(bool(Pressing()))
+        return saved(self)
+
+    monkeypatch.setattr(chains.Chains, "saved", saving)
+    with pytest.raises(bnn.Interrupted):
+        run(checkpoint=tmp_path / "run")
 
 
 def test_a_sparse_product_is_no_obstacle():

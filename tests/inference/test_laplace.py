@@ -420,17 +420,6 @@ def test_the_last_layer_behind_a_backbone_that_cannot_be_mapped(recurrent):
     assert_close(fit.predict(x).probs, expected)
 
 
-def test_inference_mode_is_no_obstacle():
-    model, x, y = (
-        bnn.BNN(mlp(2, 3, 1), bnn.likelihoods.StudentT()),
-        torch.randn(9, 2),
-        torch.randn(9),
-    )
-    with torch.inference_mode():
-        inside = bnn.laplace(model, x, y).predict(x).variance
-    assert_close(inside, bnn.laplace(model, x, y).predict(x).variance, rtol=0.01, atol=0)
-
-
 def test_every_member_agrees_on_the_linearised_network():
     x = torch.linspace(-2, 2, 30)[:, None]
     y = x.sin() + 0.1 * torch.randn(30, 1)

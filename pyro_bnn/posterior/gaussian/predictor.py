@@ -109,8 +109,9 @@ class Predictor:
         empty = block.with_tensors([torch.empty(0)] * len(names))
 
         def linearised(*tensors: Tensor) -> Outputs:
-            data, variances = empty.with_tensors(tensors), with_axes(tensors[len(names) :])
-            with torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():  # A link's slope needs autograd.
+                tensors = tuple(each.clone() if each.is_inference() else each for each in tensors)
+                data, variances = empty.with_tensors(tensors), with_axes(tensors[len(names) :])
                 means, fixed = body(*tensors[: len(names)], *self.weights.loc.values())
                 roots = (
                     exact_roots(jacobians, self.weights, description, data, means, variances)

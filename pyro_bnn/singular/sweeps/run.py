@@ -10,6 +10,7 @@ from os import PathLike
 from typing import Any
 
 import pandas as pd
+import torch
 
 from ...runtime import progress_bar, require_count
 from ..problem import Problem
@@ -24,6 +25,7 @@ _ESTIMATES = ("free_energy", "normalised_free_energy", "test_log_density", "gene
 _NUMBERS = [*(name + end for name in _ESTIMATES for end in ("", "_se")), "steps", "seconds"]
 
 
+@torch.inference_mode(False)
 def sweep(
     problem: Problem | Mapping[str, Problem],
     methods: Mapping[str, Any],
