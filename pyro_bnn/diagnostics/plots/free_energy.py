@@ -67,7 +67,7 @@ def _scale(ax: Any, sizes: pd.Series) -> None:
     """One very loose bound, as Laplace's often is, would push all others into one point."""
     usual = max(sizes.quantile(0.5, interpolation="lower"), _MIN_NATS)
     if sizes.max() > _OUTLYING * usual:
-        ax.set_xscale("symlog", linthresh=10 ** np.ceil(np.log10(usual)), linscale=3)
+        ax.set_xscale("symlog", linthresh=1)
         ax.margins(0.12)
         return
     ax.ticklabel_format(useOffset=False)
