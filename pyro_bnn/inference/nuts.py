@@ -111,7 +111,7 @@ def nuts(
     potential = make_potential(space.joint, space.data, parameters, starts[0], settings)
     if potential.reason is not None:
         message = f"nuts calls torch for each gradient, which is slow, because {potential.reason}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
     run = Chains(potential, settings, starts, derive_seed(seed, 2))
     if saved is not None:
         run.restore(saved)
@@ -119,7 +119,7 @@ def nuts(
     posterior = partial(_posterior, run, space, potential.reason, sites, precision, started)
     result = _finish(run, posterior, file, progress)
     if not result.diagnostics.converged:
-        warnings.warn(f"nuts: {result.diagnostics.verdict}", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"nuts: {result.diagnostics.verdict}", RuntimeWarning, stacklevel=4)
     return result
 
 

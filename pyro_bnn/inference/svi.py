@@ -83,5 +83,5 @@ def svi(
         fit.restore(state)
     posterior = fit.run(callback, progress, file)
     if posterior.diagnostics.converged is False:
-        warnings.warn(f"svi: {posterior.diagnostics.verdict}", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"svi: {posterior.diagnostics.verdict}", RuntimeWarning, stacklevel=4)
     return posterior

@@ -164,3 +164,9 @@ def test_ctrl_c_while_a_run_is_set_up_raises_interrupted():
 
     with pytest.raises(bnn.Interrupted, match="before its first step"):
         bnn.nuts(model)
+
+
+def test_a_warning_points_at_the_users_call():
+    with pytest.warns(RuntimeWarning, match="nuts") as caught:
+        run(draws=10)
+    assert {warning.filename for warning in caught} == {__file__}
