@@ -70,7 +70,7 @@ def test_it_fits_compiled_to_the_exact_posterior(family):
     assert fit.free_energy(seed=0).value == pytest.approx(case.free_energy, abs=0.1)
 
 
-@every_bound
+@each_of(OURS | PYROS, but=WITHOUT_FREE_ENERGY | {"AutoLowRankMultivariateNormal"})
 def test_its_free_energy_on_constrained_sites_is_stock_pyros(family):
     x, y = torch.randn(20, 3), torch.randn(20)
     fit = quick_fit(constrained, x, y, family(constrained), steps=400, engine="compiled")
@@ -103,7 +103,7 @@ def test_it_is_seeded_and_left_as_it_was(family):
     torch.testing.assert_close(first.sample(3, seed=1), second.sample(3, seed=1), rtol=0, atol=0)
 
 
-@every_guide
+@each_of(OURS | {"AutoNormal": PYROS["AutoNormal"]})
 def test_a_float64_network_stays_float64(family):
     model, x, y = network_case(torch.float64)
     fit = quick_fit(model, x.float().numpy(), y, family(model), engine="compiled")

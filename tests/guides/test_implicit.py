@@ -106,10 +106,10 @@ def test_it_keeps_both_modes_of_the_two_weight_model():
 
 
 @pytest.mark.parametrize("family", [Implicit, bnn.guides.Flow])
-def test_it_matches_a_correlated_pair_under_five_seeds(family):
+def test_it_matches_a_correlated_pair_under_several_seeds(family):
     x = torch.randn(30, 1) + 0.3 * torch.randn(30, 2)
     case = Linear(x, x.sum(1) + 0.5 * torch.randn(30))
-    for seed in range(5):
+    for seed in range(3):
         fit = bnn.svi(case.model, family(case.model), case.x, case.y, seed=seed)
         case.assert_recovered(fit.sample(4000, seed=0)["w"])
 

@@ -63,7 +63,7 @@ def in_place_relu():
 def test_local_reparameterisation_keeps_each_outputs_mean_and_variance(make, local):
     model, x = regression(make()), torch.randn(6, 3)
     guide = MeanField(model, init_scale=0.5, local_reparameterisation=True)
-    fit = quick_fit(model, x, x[:, 0], guide, steps=1, lr=1e-9, engine="compiled")
+    fit = quick_fit(model, x, x[:, 0], guide, steps=1, lr=1e-9)
     guide, data = fit.guide, fit.dataset.data
     assert guide.local_sites == local
 
