@@ -37,8 +37,8 @@ def mean_of(msg: Message, site: Site | None = None) -> Tensor:
     distribution = distribution_of(msg)
     if isinstance(distribution, MANY_CLASSES):
         return distribution.probs
-    if isinstance(distribution, distributions.StudentT):
-        return _student_moments(distribution)[0]
+    if isinstance(distribution, distributions.StudentT):  # `vmap` cannot map torch's own moments.
+        return distribution.loc.where(distribution.df > 1, torch.nan)
     try:
         return distribution.mean
     except NotImplementedError:
@@ -51,7 +51,9 @@ def mean_and_variance(msg: Message) -> tuple[Tensor, Tensor]:
     if isinstance(distribution, MANY_CLASSES | distributions.Bernoulli):
         return mean, mean * (1 - mean)
     if isinstance(distribution, distributions.StudentT):
-        return _student_moments(distribution)
+        df, scale = distribution.df, distribution.scale
+        factor = torch.where(df > 2, df / (df - 2), torch.inf)
+        return mean, (scale.square() * factor).where(df > 1, torch.nan)
     try:
         return mean, distribution.variance
     except NotImplementedError:
@@ -84,12 +86,6 @@ def rank_of(msg: Message) -> Tensors:
     except NotImplementedError:
         draws = _stand_ins(distribution)
         return {"below": (draws < value).float().mean(0), "at": (draws == value).float().mean(0)}
-
-
-def _student_moments(t: distributions.StudentT) -> tuple[Tensor, Tensor]:
-    """torch's own pick elements by a mask, which `vmap` cannot map."""
-    factor = torch.where(t.df > 2, t.df / (t.df - 2), torch.inf)
-    return t.loc.where(t.df > 1, torch.nan), (t.scale.square() * factor).where(t.df > 1, torch.nan)
 
 
 def _by_quadrature(distribution: Any) -> tuple[Tensor, Tensor]:
